@@ -1,0 +1,62 @@
+# With CANN in the environment, this is an Ascend machine: its Python is used as it is.
+# Anywhere else, everything is installed into .venv. The test rigs always go into .venv/rigs.
+RIGS := .venv/rigs
+ON_ASCEND := $(filter-out $(CURDIR)/$(RIGS)/cann,$(ASCEND_HOME_PATH))
+PYTHON ?= python3
+PY := $(if $(ON_ASCEND),$(PYTHON),.venv/bin/python)
+PIP := $(PY) -m pip install --quiet
+WORKERS ?= 2
+# The tests run in parallel processes, which threads would only slow.
+test-interpreter test-double ascend-check: export OMP_NUM_THREADS = 1
+
+.PHONY: setup demo test lint test-interpreter test-double ascend-check npu-double bench
+
+setup: $(RIGS)/python
+
+$(RIGS)/python: pyproject.toml setup.py constraints.txt
+ifdef ON_ASCEND
+	$(PIP) --editable '.[test]'
+else
+	$(PYTHON) -m venv .venv
+	$(PIP) --constraint constraints.txt --editable '.[cpu,test]'
+endif
+	mkdir -p $(RIGS)
+	$(PY) -c 'import sys; print(sys.executable)' > $@
+
+# Each rig has its own folder: torch_npu breaks `import torch` where there is no CANN, and
+# Triton-Ascend installs under the name `triton`.
+$(RIGS)/npu/.installed: tests/npu_double/requirements.txt
+$(RIGS)/ascend/.installed: tests/ascend_compile/requirements.txt
+$(RIGS)/npu/.installed $(RIGS)/ascend/.installed: | setup
+	rm -rf $(@D)
+	$(PIP) --no-deps --target $(@D) --requirement $<
+	touch $@
+
+$(RIGS)/cann/.built: tests/npu_double/cann.c tests/npu_double/build_cann.py $(RIGS)/npu/.installed
+	$(PY) tests/npu_double/build_cann.py $(RIGS)/npu/torch_npu $(@D)
+	touch $@
+
+npu-double: $(RIGS)/cann/.built
+
+demo: setup
+	$(PY) -m torch_fp8_ascend demo
+
+test: lint test-interpreter test-double ascend-check
+
+lint: setup
+	$(PY) -m ruff check .
+	$(PY) -m ruff format --check .
+	$(PY) -m mypy
+	$(PY) -c 'from importlinter.cli import lint_imports_command; lint_imports_command()'
+
+test-interpreter: npu-double $(RIGS)/ascend/.installed
+	TRITON_INTERPRET=1 $(PY) -m pytest -q -n $(WORKERS)
+
+test-double: npu-double
+	tests/npu_double/run -m pytest -q -n $(WORKERS) -m 'not host'
+
+ascend-check: npu-double $(RIGS)/ascend/.installed
+	$(PY) -m tests.ascend_compile.check
+
+bench: setup
+	$(PY) -m benchmarks.scaled_mm
