@@ -1,0 +1,1 @@
+"""Triton source and thin launchers. Nothing here knows the dispatcher or picks a chip."""

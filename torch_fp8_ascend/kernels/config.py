@@ -1,0 +1,63 @@
+"""What a planner may choose about a GEMM kernel. Importing this does not import Triton."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from torch_fp8_ascend.scaling.describe import Gemm
+from torch_fp8_ascend.scaling.formats import FP8_MAX
+from torch_fp8_ascend.scaling.sizes import cdiv
+
+# How the main loop reads an operand: through a tensor descriptor, or by pointers along the
+# dimension that is contiguous in memory.
+Access = Literal["descriptor", "k_contiguous", "row_contiguous"]
+
+
+@dataclass(frozen=True)
+class Tile:
+    m: int
+    n: int
+    k: int
+    # The relative time that a core takes over 1, 2, ... tiles at once. Its length is the number
+    # of programs that fit on a core.
+    cost: tuple[float, ...]
+    num_stages: int = 2
+    num_warps: int = 4
+    group_m: int = 8
+    swap: bool = False  # compute the transposed tile, for matrix units with a minimum height
+    flatten: bool = False  # load the next tile's operands while this one is stored
+    # Where a fused epilogue must fit in what the tile leaves: the bytes for each of its elements.
+    epilogue_room: int | None = None
+
+    def count(self, m: int, n: int) -> int:
+        return cdiv(m, self.m) * cdiv(n, self.n)
+
+    def __str__(self) -> str:
+        return f"{self.m}x{self.n}x{self.k}"
+
+
+@dataclass(frozen=True)
+class GemmConfig:
+    tile: Tile
+    max_programs: int
+    access_a: Access
+    access_b: Access
+    widen: bool  # multiply in bf16
+    promote_every: int | None  # products between moves of the sum into fp32; None for the default
+
+    def constexprs(self, gemm: Gemm) -> dict[str, object]:
+        """The switches of the main loop, for the eager kernel and the template alike."""
+        return {
+            "BLOCK_M": self.tile.m,
+            "BLOCK_N": self.tile.n,
+            "BLOCK_K": self.tile.k,
+            "GROUP_M": self.tile.group_m,
+            "SWAP": self.tile.swap,
+            "FLATTEN": self.tile.flatten,
+            "ACCESS_A": self.access_a,
+            "ACCESS_B": self.access_b,
+            "WIDEN": self.widen,
+            "PROMOTE_EVERY": self.promote_every,
+            "RECIPE_A": gemm.a.recipe.value,
+            "RECIPE_B": gemm.b.recipe.value,
+            "SATURATE_AT": FP8_MAX.get(gemm.out_dtype),
+        }

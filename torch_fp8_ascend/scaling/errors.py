@@ -1,0 +1,19 @@
+"""The error that bad input gets, and the words that its messages share."""
+
+from collections.abc import Iterable
+
+import torch
+
+
+class ScaledMMError(RuntimeError, ValueError):
+    """Bad input. PyTorch's back ends raise either base class, so callers catch either."""
+
+
+def one_of(choices: Iterable[object]) -> str:
+    *rest, last = dict.fromkeys(map(str, choices))
+    return f"{', '.join(rest)} or {last}" if rest else last
+
+
+def check_dtype(name: str, dtype: torch.dtype, accepted: Iterable[torch.dtype]) -> None:
+    if dtype not in accepted:
+        raise ScaledMMError(f"{name} must be {one_of(accepted)}, but got {dtype}")

@@ -1,0 +1,53 @@
+"""Questions about sizes and strides that may be symbolic."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+
+def holds(condition: Any) -> bool:
+    """A symbolic condition adds a guard, and counts as false where it depends on data."""
+    if isinstance(condition, bool):
+        return condition
+    # Imported late: it brings in sympy, which an eager program does not need.
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return guard_or_false(condition)
+
+
+def same_shape(shape: Sequence[int], other: Sequence[int]) -> bool:
+    return len(shape) == len(other) and all(
+        holds(size == expected) for size, expected in zip(shape, other, strict=True)
+    )
+
+
+def require_shape(shape: Sequence[int], accepted: Sequence[Sequence[int]]) -> bool:
+    """Whether `shape` is an accepted one. Sizes that depend on data are checked when they exist."""
+    if any(same_shape(shape, other) for other in accepted):
+        return True
+    for other in accepted:
+        pairs = list(zip(shape, other, strict=False))
+        if len(shape) == len(other) and not any(holds(x != y) for x, y in pairs):
+            for x, y in pairs:
+                torch._check(x == y)
+            return True
+    return False
+
+
+def cdiv(size: int, block: int) -> int:
+    return (size + block - 1) // block
+
+
+def round_up(size: int, multiple: int) -> int:
+    return cdiv(size, multiple) * multiple
+
+
+def contiguous_dim(shape: Sequence[int], strides: Sequence[int], preferred: int) -> int | None:
+    """The dimension along which a matrix lies in unbroken, disjoint runs, if there is one."""
+    for inner in (preferred, 1 - preferred):
+        outer = 1 - inner
+        unbroken = holds(strides[inner] == 1) or holds(shape[inner] == 1)
+        if unbroken and (holds(strides[outer] >= shape[inner]) or holds(shape[outer] == 1)):
+            return inner
+    return None

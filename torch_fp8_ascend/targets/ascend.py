@@ -1,0 +1,52 @@
+"""The Ascend 950. `make ascend-check` holds every tile here to the chip's memories."""
+
+import functools
+
+import torch
+
+from torch_fp8_ascend.kernels.config import Tile
+from torch_fp8_ascend.targets.target import Needs, Target
+
+_FIRST_950_SOC_VERSION = 260
+
+# Of UB's 248 KiB, Inductor's compile mode may keep 32 for SIMT, and scales and bias take a few.
+_UB_BYTES = 208 * 1024
+# What a tile takes of UB, from the compiler's reports: its fp32 sum, double-buffered; and for an
+# operand element that is widened there, its copies before and after, and after repacking.
+_SUM_BYTES = 8
+_WIDENING_BYTES = 7
+_EPILOGUE_BYTES = 16  # four fp32 tiles, loaded or stored
+
+# The narrow tiles give every core work when M or N is small.
+_SHAPES = ((16, 64), (16, 128), (16, 256), (64, 128), (64, 256), (128, 128))
+# 256x256 does not fit L0C. This one fills UB with a 16-bit output, so nothing can join it.
+_LARGEST = Tile(128, 256, 512, cost=(128 + 256,), epilogue_room=0)
+
+
+def _tile(m: int, n: int, widen: bool) -> Tile:
+    k = 128 if widen else 512  # the cube wants rows of 512 bytes
+    # The two vector cores beside a cube each take half of everything.
+    free = 2 * _UB_BYTES - widen * (m + n) * k * _WIDENING_BYTES
+    # Nothing has been timed on this chip, so a tile costs the bytes that it loads.
+    return Tile(m, n, k, cost=(m + n,), epilogue_room=free // (m * n) - _SUM_BYTES)
+
+
+@functools.cache
+def _tiles(needs: Needs) -> list[Tile]:
+    wanted = _EPILOGUE_BYTES if needs.epilogue else needs.out_bytes
+    tiles = [_tile(m, n, needs.widen) for m, n in _SHAPES]
+    fitting = [tile for tile in tiles if (tile.epilogue_room or 0) >= wanted]
+    return fitting if needs.widen or wanted > 2 else [*fitting, _LARGEST]
+
+
+def ascend_950(cube_cores: int) -> Target:
+    # The compiler picks the cube routine from A's type alone, and reads B's bytes as that type.
+    return Target("Ascend 950", cube_cores, _tiles, mixed_dot=False)
+
+
+def detect(device: torch.device) -> Target | None:
+    import torch_npu
+
+    if torch_npu._C._npu_get_soc_version() < _FIRST_950_SOC_VERSION:
+        return None
+    return ascend_950(torch_npu.npu.get_device_properties(device).cube_core_num)

@@ -1,0 +1,60 @@
+"""NVIDIA Hopper, the test track. Costs are microseconds per 1,024 of K, measured on an H100."""
+
+import dataclasses
+import functools
+
+import torch
+
+from torch_fp8_ascend.kernels.config import Tile
+from torch_fp8_ascend.targets.target import Needs, Target
+
+# wgmma is 64 rows high, so a shorter tile swaps its operands and lets the weights fill it.
+_FAST = (
+    Tile(16, 64, 256, cost=(0.9, 1.7), num_stages=5, swap=True),
+    Tile(32, 64, 256, cost=(1.0, 1.9), num_stages=4, swap=True),
+    Tile(64, 64, 256, cost=(1.3,), num_stages=6),
+    Tile(64, 128, 256, cost=(1.9,), num_stages=4),
+    Tile(64, 128, 128, cost=(2.2, 3.5), num_stages=4),
+    Tile(64, 128, 128, cost=(3.0, 3.9, 5.0), num_stages=3),
+    Tile(128, 128, 128, cost=(3.0,), num_stages=5, num_warps=8, flatten=True),
+    Tile(128, 256, 128, cost=(5.3,), num_stages=3, num_warps=8, flatten=True),
+)
+
+# Promotion needs a second accumulator and stalls the matrix unit while it adds. Smaller tiles
+# keep both in registers, and two programs on a core fill each other's stalls.
+_PROMOTING = (
+    Tile(16, 64, 256, cost=(1.4, 2.0), num_stages=5, swap=True),
+    Tile(32, 64, 256, cost=(1.5, 2.2), num_stages=4, swap=True),
+    Tile(64, 64, 128, cost=(1.8, 2.6), num_stages=6),
+    Tile(64, 128, 128, cost=(2.5, 4.2), num_stages=4, group_m=16),
+    Tile(64, 128, 128, cost=(3.4, 4.3, 5.9), num_stages=3, group_m=16),
+    Tile(128, 128, 256, cost=(3.9,), num_stages=3, num_warps=8, flatten=True),
+    Tile(128, 128, 128, cost=(5.3, 7.2), num_stages=3),
+)
+
+# Unaligned or transposed operands pass through registers and need shared memory to spare.
+_IRREGULAR = (Tile(64, 64, 128, cost=(1.0, 2.0), num_stages=3),)
+
+
+@functools.cache
+def _tiles(needs: Needs) -> tuple[Tile, ...]:
+    if not needs.descriptors:
+        return _IRREGULAR
+    tiles = _PROMOTING if needs.promote else _FAST
+    if needs.epilogue or needs.out_bytes > 2:
+        # A flattened loop keeps its operand buffers through the store, which then has shared
+        # memory for no more than a 16-bit tile.
+        return tuple(dataclasses.replace(tile, flatten=False) for tile in tiles)
+    return tiles
+
+
+def hopper(multiprocessors: int) -> Target:
+    # wgmma keeps about 14 bits of an FP8 sum. cuBLAS also moves it into fp32 every 128 products.
+    return Target(
+        "Hopper", multiprocessors, _tiles, mixed_dot=True, descriptors=True, promote_every=128
+    )
+
+
+def detect(device: torch.device) -> Target | None:
+    properties = torch.cuda.get_device_properties(device)
+    return hopper(properties.multi_processor_count) if properties.major == 9 else None

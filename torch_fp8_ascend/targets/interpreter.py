@@ -1,0 +1,28 @@
+"""Triton's interpreter on the CPU: for checking numbers, not for speed."""
+
+import os
+
+from torch_fp8_ascend.kernels.config import Tile
+from torch_fp8_ascend.targets.target import Target
+
+# Each interpreted operation costs far more than the elements in it, so tiles are few and large.
+_TILES = (Tile(16, 256, 256, cost=(1.0,)), Tile(128, 128, 256, cost=(1.5,)))
+
+TARGET = Target("Triton interpreter", cores=2, tiles=lambda needs: _TILES, mixed_dot=True)
+
+
+def prepare() -> None:
+    """Check that Triton is interpreting, and correct its narrow floats."""
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        import triton
+
+        # Triton reads the variable as it defines each function, its own included.
+        if not isinstance(triton.language.cdiv, triton.JITFunction):
+            from torch_fp8_ascend.targets.exact_interpreter import make_exact
+
+            make_exact()
+            return
+    raise RuntimeError(
+        "'cpu' runs kernels in Triton's interpreter: set TRITON_INTERPRET=1 "
+        "before Triton is first imported"
+    )
