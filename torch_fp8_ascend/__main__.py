@@ -1,0 +1,5 @@
+import sys
+
+from torch_fp8_ascend.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""torch.compile support. Every private Inductor import lives here."""

@@ -1,0 +1,63 @@
+"""Connects the lowerings to Inductor. The hooks stay in place, idle on a disabled device."""
+
+import functools
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._inductor import lowering
+from torch._inductor.codegen.common import custom_backend_passes
+from torch._inductor.custom_graph_pass import CustomGraphModulePass
+from torch._ops import OpOverload
+
+from _torch_fp8_ascend_startup import after_import
+from torch_fp8_ascend.lowerings import epilogues
+from torch_fp8_ascend.lowerings.scaled_mm import call_eager_op, lower_scaled_mm, npu_backend
+from torch_fp8_ascend.ops import overrides
+from torch_fp8_ascend.ops.schemas import BINDERS
+
+
+def install() -> None:
+    # Inductor hashes every entry of this table, and runs only those named after a device. Unlike
+    # a config option, the entry cannot be displaced by a user's pass or by torch_npu's.
+    custom_backend_passes["torch_fp8_ascend"] = _CacheKey()
+    epilogues.install()
+    if hasattr(lowering, "user_lowerings"):  # the one table that torch_npu leaves alone
+        for op in BINDERS:
+            lowering.user_lowerings[op] = functools.partial(lower_scaled_mm, op)
+    else:  # torch 2.11, whose Dynamo does not know v2 either
+        torch._dynamo.allow_in_graph(torch._scaled_mm_v2)
+        _wrap_stock_lowerings()
+        after_import("torch_npu._inductor", _wrap_stock_lowerings)
+
+
+class _CacheKey(CustomGraphModulePass):
+    """Separates cached code by where we are enabled, and by our source."""
+
+    def __call__(self, gm: torch.fx.GraphModule) -> None:
+        raise AssertionError("no device has this name, so Inductor never runs this pass")
+
+    def uuid(self) -> Any:
+        devices = overrides.installed()
+        return (devices, npu_backend(), _source_digest()) if devices else None
+
+
+@functools.cache
+def _source_digest() -> str:
+    package = Path(__file__).parents[1]
+    sources = sorted([*package.rglob("*.py"), *package.rglob("*.jinja")])
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+
+
+def _wrap_stock_lowerings() -> None:
+    """For torch 2.11, which has no `user_lowerings`, and no lowering at all for v2."""
+    for op in BINDERS:
+        stock = lowering.lowerings.get(op) or functools.partial(call_eager_op, op)
+        lowering.lowerings[op] = functools.partial(_ours_or_stock, op, stock)
+
+
+def _ours_or_stock(op: OpOverload, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    out = lower_scaled_mm(op, *args, **kwargs)
+    return stock(*args, **kwargs) if out is None else out

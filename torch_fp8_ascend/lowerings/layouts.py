@@ -1,0 +1,65 @@
+"""Brings Inductor's values into the layouts that the template reads."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor import ir, lowering
+from torch._inductor.utils import is_gpu
+from torch._inductor.virtualized import V
+
+from torch_fp8_ascend.scaling.sizes import contiguous_dim
+from torch_fp8_ascend.targets.plan import DESCRIPTOR_ALIGNMENT
+
+
+def rows_by_k(operand: ir.TensorBox, k_dim: int) -> tuple[ir.IRNode, bool]:
+    """The operand as (rows, K) with one dimension contiguous, and whether that one is K."""
+    node = _in_memory(lowering.permute(operand, [1 - k_dim, k_dim]))
+    inner = contiguous_dim(_symbolic(node.get_size()), _symbolic(node.get_stride()), preferred=1)
+    if inner is None:
+        return _contiguous_copy(node), True
+    return node, inner == 1
+
+
+def vector(tensor: ir.TensorBox) -> ir.IRNode:
+    """A tensor whose elements are consecutive in memory."""
+    node = _in_memory(tensor)
+    return node if node.get_layout().is_contiguous() else _contiguous_copy(node)
+
+
+def is_aligned(operand: ir.IRNode) -> bool:
+    """Whether a (rows, K) operand suits a tensor descriptor. A dynamic stride gains a guard."""
+    if not is_gpu(operand.get_device_or_error().type):  # only there does Inductor align inputs
+        return False
+    stride, offset = operand.get_stride()[0], operand.get_layout().offset
+    return operand.get_name() not in V.graph.unaligned_buffers and all(
+        V.graph.sizevars.guard_or_false(condition)
+        for condition in (
+            sympy.Ge(stride, operand.get_size()[1]),
+            sympy.Eq(stride % DESCRIPTOR_ALIGNMENT, 0),
+            sympy.Eq(offset % DESCRIPTOR_ALIGNMENT, 0),
+        )
+    )
+
+
+def _in_memory(tensor: ir.IRNode) -> ir.IRNode:
+    node = ir.ExternKernel.realize_input(tensor)
+    storage, layout = ir.as_storage_and_layout(node, freeze=True)
+    is_ours = isinstance(storage.data, (ir.ComputedBuffer, ir.TemplateBuffer))
+    if layout.device.type != "npu" or is_ours or storage.get_numel() == 1:
+        return node
+    # An input or a vendor op's result may be in NZ format on any run, whatever it was when traced.
+    plain: Any = ir.FallbackKernel.create(torch.ops.fp8_ascend.plain_format.default, storage)
+    return ir.ReinterpretView(data=ir.StorageBox(plain), layout=layout)
+
+
+def _contiguous_copy(node: ir.IRNode) -> ir.IRNode:
+    copy = ir.ExternKernel.copy_input(node)
+    ir.as_storage_and_layout(copy, freeze=True, want_contiguous=True)
+    return ir.ExternKernel.realize_input(copy)
+
+
+def _symbolic(sizes: Sequence[sympy.Expr]) -> list[Any]:
+    shape_env = V.graph.sizevars.shape_env
+    return [shape_env.create_symintnode(sympy.sympify(size), hint=None) for size in sizes]

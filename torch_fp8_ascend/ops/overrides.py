@@ -1,0 +1,73 @@
+"""Registers our kernels for aten's scaled GEMM ops on a device type."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from torch_fp8_ascend import targets
+from torch_fp8_ascend.ops import record, tracing
+from torch_fp8_ascend.ops.scaled_mm import copy_into, scaled_mm
+from torch_fp8_ascend.ops.schemas import BINDERS, with_out_dtype
+from torch_fp8_ascend.scaling.describe import describe, resolve_out_dtype
+
+DISPATCH_KEYS = {"npu": "PrivateUse1", "cuda": "CUDA", "cpu": "CPU"}
+
+_libraries: dict[str, torch.library.Library] = {}
+
+
+def is_installed(device_type: str) -> bool:
+    return device_type in _libraries
+
+
+def installed() -> list[str]:
+    return sorted(_libraries)
+
+
+def install(device_type: str) -> None:
+    key = DISPATCH_KEYS[device_type]
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for op in BINDERS:
+            kernel = functools.partial(_kernel, op, _stock_kernel(op, key))
+            for overload in (op, op.overloadpacket.out):
+                library.impl(overload, kernel, key, with_keyset=True, allow_override=True)
+        _libraries[device_type] = library
+        tracing.serve(installed())
+
+
+def uninstall(device_type: str) -> None:
+    _libraries.pop(device_type)._destroy()
+    tracing.serve(installed())
+
+
+def _stock_kernel(op: OpOverload, key: str) -> Callable[..., torch.Tensor] | None:
+    if not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
+        return None
+    return torch.library.get_kernel(op, key).call_boxed
+
+
+def _kernel(
+    op: OpOverload,
+    stock: Callable[..., torch.Tensor] | None,
+    keyset: torch.DispatchKeySet,
+    *args: Any,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    call = BINDERS[op](*args)
+    gemm = describe(call, out)
+    target = targets.target_for(call.a.device)
+    if gemm is not None and target is not None:
+        return scaled_mm(op, call, gemm, target, out)
+
+    reason = "no kernel for block scales" if gemm is None else "no tile table for this chip"
+    if stock is None:
+        raise NotImplementedError(f"{op} on {call.a.device}: {reason}, and no stock kernel")
+    record.note(op, "blockwise" if gemm is None else gemm.recipe, "stock", reason)
+    # torch_npu allocates int8 when out_dtype is absent, and has no `.out` kernels.
+    result = stock(keyset, *with_out_dtype(op, args, resolve_out_dtype(call, out)))
+    return result if out is None else copy_into(out, result)

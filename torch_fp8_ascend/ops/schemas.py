@@ -1,0 +1,23 @@
+"""The aten ops that we serve, and how to read their arguments."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from torch_fp8_ascend.scaling.call import Call, bind_v1, bind_v2
+
+# Each of these also has an `.out` overload with the same positional arguments.
+BINDERS: dict[OpOverload, Callable[..., Call[Any]]] = {
+    torch.ops.aten._scaled_mm.default: bind_v1,
+    torch.ops.aten._scaled_mm_v2.default: bind_v2,
+}
+
+
+def with_out_dtype(op: OpOverload, args: Sequence[Any], out_dtype: torch.dtype) -> list[Any]:
+    """A call's positional arguments, with `out_dtype` spelled out."""
+    parameters = op._schema.arguments
+    complete = [*args, *(parameter.default_value for parameter in parameters[len(args) :])]
+    complete[[parameter.name for parameter in parameters].index("out_dtype")] = out_dtype
+    return complete
