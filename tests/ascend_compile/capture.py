@@ -1,0 +1,40 @@
+"""Turns a launch on the NPU double into a job for the compiler."""
+
+import inspect
+from pathlib import Path
+
+import torch
+
+POINTEES = {
+    torch.float8_e4m3fn: "fp8e4nv",
+    torch.float8_e5m2: "fp8e5",
+    torch.bfloat16: "bf16",
+    torch.float16: "fp16",
+    torch.float32: "fp32",
+    torch.bool: "i1",
+    torch.uint8: "u8",
+    torch.int32: "i32",
+    torch.int64: "i64",
+}
+
+
+def job_for(launch, name, native=False):
+    """`native` says that the kernel must multiply FP8 on the cube, straight from L1."""
+    kernel = launch.kernel
+    job = {"name": name, "function": kernel.__name__, "native": native}
+    if kernel.__module__.startswith("torch_fp8_ascend."):
+        job["module"] = kernel.__module__
+    else:
+        job["source"] = Path(kernel.__globals__["__file__"]).read_text()
+    job["signature"], job["constants"] = {}, {}
+    for parameter in inspect.signature(kernel).parameters.values():
+        value = launch.arguments[parameter.name]
+        if value is None or "constexpr" in str(parameter.annotation):
+            job["constants"][parameter.name] = value
+        elif isinstance(value, torch.dtype):
+            job["signature"][parameter.name] = f"*{POINTEES[value]}"
+        elif isinstance(value, float):
+            job["signature"][parameter.name] = "fp32"
+        else:
+            job["signature"][parameter.name] = "i32" if abs(value) < 2**31 else "i64"
+    return job

@@ -1,0 +1,156 @@
+"""Takes one kernel through Triton-Ascend's front end and Huawei's compiler, with no chip.
+
+Reads a job as JSON from each line of standard input, and writes a result for each. It must run
+with Triton-Ascend as `triton`. The last stage, the object file, is in no public package.
+"""
+
+import ast
+import importlib
+import json
+import math
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import ascendnpuir
+import triton
+from triton._C.libtriton import ir
+from triton.backends.compiler import GPUTarget
+from triton.compiler.compiler import ASTSource, make_backend
+
+CHIP = "Ascend950PR_9599"
+BISHENG = Path(ascendnpuir.__file__).parent / "bin" / "bishengir-compile-a5"
+# What current Triton-Ascend passes for a 950.
+FLAGS = (
+    f"--target={CHIP}",
+    "--disable-ffts",
+    "--enable-auto-bind-sub-block=True",
+    "--enable-auto-blockify-loop",
+    "--enable-auto-multi-buffer=True",
+    "--enable-hfusion-compile=true",
+    "--enable-triton-kernel-compile=true",
+    "--enable-vf-merge-level=1",
+    "--limit-auto-multi-buffer-of-local-buffer=no-limit",
+)
+# Inductor's own imports need CANN. These are the names that its kernels use. `libdevice` works
+# only in a kernel that takes it from torch_npu.
+INDUCTOR_PRELUDE = """
+import triton
+import triton.language as tl
+from triton.language import math as tl_math
+from triton.language.extra{backend} import libdevice
+from torch._inductor.runtime import triton_helpers
+"""
+
+
+def load_kernel(job, folder):
+    if job.get("module"):
+        return getattr(importlib.import_module(job["module"]), job["function"])
+    functions = [n for n in ast.parse(job["source"]).body if isinstance(n, ast.FunctionDef)]
+    for function in functions:
+        function.decorator_list = function.decorator_list[-1:]  # keep only triton.jit
+    path = folder / "kernel.py"
+    from_torch_npu = "torch_npu._inductor.runtime.triton_helpers import libdevice" in job["source"]
+    prelude = INDUCTOR_PRELUDE.format(backend=".ascend" if from_torch_npu else "")
+    path.write_text(prelude + "\n\n".join(map(ast.unparse, functions)) + "\n")
+    spec = importlib.util.spec_from_file_location("kernel", path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return getattr(module, job["function"])
+
+
+def front_end(kernel, job):
+    """Python to Triton IR to linalg."""
+    # The public wheel holds the 950's code paths behind a flag that is always False.
+    for name, module in list(sys.modules.items()):
+        if name.startswith("triton.") and hasattr(module, "is_compile_on_910_95"):
+            module.is_compile_on_910_95 = True
+    target = GPUTarget("npu", CHIP, 0)
+    backend = make_backend(target)
+    options = backend.parse_options(
+        {
+            "compile_on_910_95": True,
+            "enable_select_analysis": True,
+            # This version's name for "simd_simt_template", the mode that Inductor compiles in.
+            "compile_mode": "simd" if job.get("module") else "unstructured_in_simt",
+        }
+    )
+    context = ir.context()
+    ir.load_dialects(context)
+    module = ASTSource(kernel, job["signature"], job["constants"]).make_ir(
+        options, backend.get_codegen_implementation(), backend.get_module_map(), context
+    )
+    stages, metadata = {}, {"target": target, **vars(options)}
+    backend.add_stages(stages, options)
+    ttir = str(stages["ttir"](module, metadata))
+    # This version aborts on a constant cast to FP8. Later ones use the arith casts, as here.
+    ttir = re.sub(
+        r"tt\.fp_to_fp (\S+), rounding = rtne : (\S+) ->", r"arith.truncf \1 : \2 to", ttir
+    )
+    ttir = re.sub(r"tt\.fp_to_fp (\S+) : (\S+) ->", r"arith.extf \1 : \2 to", ttir)
+    return ttir, stages["ttadapter"](ttir, metadata)
+
+
+def back_end(linalg, folder, *flags):
+    """The IR with memory planned and routines chosen, or None; and the log."""
+    (folder / "kernel.mlir").write_text(linalg)
+    command = [BISHENG, "kernel.mlir", *FLAGS, *flags, "--enable-print-memory-allocated-size"]
+    # It always exits with an error, for want of the last stage.
+    run = subprocess.run(
+        [*command, "--save-temps=.", "-o", "kernel"], cwd=folder, capture_output=True, text=True
+    )
+    planned = folder / "module.hivm.opt.mlir"
+    return planned.read_text() if planned.exists() else None, run.stdout + run.stderr
+
+
+def peak_bytes(hivm, space):
+    """The end of the highest buffer that any function places in an address space."""
+    peak = 0
+    buffer = (
+        rf"pointer_cast\((%\w+)\) : memref<([\dx]+)x[a-z]+(\d+)\w*, #hivm.address_space<{space}>"
+    )
+    for function in hivm.split("func.func"):
+        constants = dict(re.findall(r"(%\w+) = \S+constant[ (](\d+) : i64", function))
+        for address, shape, bits in re.findall(buffer, function):
+            size = math.prod(map(int, shape.split("x"))) * max(int(bits) // 8, 1)
+            peak = max(peak, int(constants[address]) + size)
+    return peak
+
+
+def errors_in(log):
+    return "; ".join(dict.fromkeys(re.findall(r"error: (.{1,160})", log)))
+
+
+def compile_job(job, folder):
+    ttir, linalg = front_end(load_kernel(job, folder), job)
+    dots = re.findall(r"tt\.dot .*: tensor<[\dx]+x(\w+)> \* tensor<[\dx]+x(\w+)>", ttir)
+    # Tuning mode makes one attempt. The normal mode explains a failure, and may get past it by
+    # dropping optimisations.
+    hivm, log = back_end(linalg, folder, "--enable-tuning-mode")
+    retried = hivm is None
+    if retried:
+        hivm, log = back_end(linalg, folder)
+    if hivm is None:
+        return {"error": errors_in(log) or log}
+    return {
+        "ub": max(map(int, re.findall(r"UB size = (\d+) bits", log)), default=0) // 8,
+        "l1": peak_bytes(hivm, "cbuf"),
+        "l0c": peak_bytes(hivm, "cc"),
+        "dots": dots,
+        "routines": sorted(set(re.findall(r"call @(\w+)", hivm))),
+        "scalar_loops": "ExtractedLoadOrStore" in linalg,
+        "retried": retried,
+    }
+
+
+if __name__ == "__main__":
+    for line in sys.stdin:
+        with tempfile.TemporaryDirectory() as name:
+            try:
+                result = compile_job(json.loads(line), Path(name))
+            except (triton.CompilationError, RuntimeError, subprocess.CalledProcessError) as error:
+                log = (getattr(error, "stderr", None) or b"").decode()
+                result = {"error": errors_in(log) or f"{error} {error.__cause__}"[-600:]}
+        print("RESULT", json.dumps(result), flush=True)

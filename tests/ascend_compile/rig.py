@@ -1,0 +1,61 @@
+"""Compiles kernels for the Ascend 950 in child processes, and judges what comes back."""
+
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
+CAPACITY = {"ub": 248 * 1024, "l1": 512 * 1024, "l0c": 256 * 1024}
+WORKERS = 2
+
+
+def compile_all(jobs):
+    """One result for each job, in order."""
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(map(str, (ROOT / ".venv/rigs/ascend", ROOT))),
+        "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
+        "TRITON_INTERPRET": "0",
+    }
+
+    def compile_share(share):
+        run = subprocess.run(
+            [sys.executable, HERE / "compiler.py"],
+            input="".join(f"{json.dumps(job)}\n" for job in share),
+            env=environment,
+            capture_output=True,
+            text=True,
+        )
+        if run.returncode:
+            raise RuntimeError(f"the Ascend compiler rig failed:\n{run.stderr[-4000:]}")
+        lines = [line for line in run.stdout.splitlines() if line.startswith("RESULT ")]
+        return [json.loads(line.removeprefix("RESULT ")) for line in lines]
+
+    results = [None] * len(jobs)
+    with ThreadPoolExecutor(WORKERS) as pool:
+        shares = pool.map(compile_share, [jobs[i::WORKERS] for i in range(WORKERS)])
+        for i, share in enumerate(shares):
+            results[i::WORKERS] = share
+    return results
+
+
+def faults(job, result):
+    """Everything wrong with one compiled kernel."""
+    if "error" in result:
+        return [f"does not compile: {result['error']}"]
+    found = [f"{name.upper()} overflow" for name, size in CAPACITY.items() if result[name] > size]
+    if result["retried"]:
+        found.append("fits only with optimisations dropped")
+    if result["scalar_loops"]:
+        found.append("an access became a scalar loop")
+    if any(a != b for a, b in result["dots"]):
+        found.append("unwidened mixed dot")
+    if job.get("native"):
+        if not any(name.startswith("mma_tile") and "float8" in name for name in result["routines"]):
+            found.append("misses the native FP8 routine")
+        if any(name.startswith("copy_ubuf_to_cbuf") for name in result["routines"]):
+            found.append("an operand detours through UB")
+    return found

@@ -1,0 +1,50 @@
+"""Each rule of `make ascend-check` rejects a kernel that breaks it."""
+
+import pytest
+
+from tests.ascend_compile.check import check
+
+pytestmark = pytest.mark.host
+
+SOURCE = """
+@triton.jit
+def gemm(a, b, out, K, step):
+    m, n, k = tl.arange(0, {rows}), tl.arange(0, 256), tl.arange(0, 128)
+    acc = tl.zeros(({rows}, 256), tl.float32)
+    for k0 in range(0, K, 128):
+        x = tl.load(a + {a_rows}[:, None] * K + (k0 + k[None, :]){a_step})
+        w = tl.load(b + n[:, None] * K + (k0 + k[None, :]))
+        acc = tl.dot(x{cast}, tl.trans(w{cast}), acc)
+    tl.store(out + m[:, None] * 256 + n[None, :], (acc * 2).to(tl.bfloat16))
+"""
+
+
+def job(b="*fp8e4nv", **changes):
+    parts = {"rows": 16, "a_rows": "m", "a_step": "", "cast": ""} | changes
+    signature = {"a": "*fp8e4nv", "b": b, "out": "*bf16", "K": "i32", "step": "i32"}
+    return {
+        "name": "probe",
+        "source": SOURCE.format(**parts),
+        "function": "gemm",
+        "signature": signature,
+        "constants": {},
+        "native": True,
+    }
+
+
+@pytest.mark.parametrize(
+    ("changes", "verdict"),
+    [
+        ({}, None),
+        ({"rows": 512}, "overflow"),
+        ({"b": "*fp8e5"}, "unwidened mixed dot"),
+        ({"cast": ".to(tl.bfloat16)"}, "misses the native FP8 routine"),
+        ({"a_step": " * step"}, "an operand detours through UB"),
+        ({"a_rows": "(m * m % step)"}, "an access became a scalar loop"),
+    ],
+)
+def test_verdict(capsys, changes, verdict):
+    code = check([job(**changes)])
+    printed = capsys.readouterr().out
+    assert (code, "FAIL" in printed) == ((0, False) if verdict is None else (1, True)), printed
+    assert (verdict or "native FP8") in printed

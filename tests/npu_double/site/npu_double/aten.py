@@ -1,0 +1,112 @@
+"""Runs torch_npu's aten ops with CPU kernels, on the host memory behind `npu` tensors."""
+
+import functools
+import warnings
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+import npu_double
+
+aten = torch.ops.aten
+
+# These need no CANN kernel, or are what the tests are about, so torch_npu's own code runs.
+REAL = {
+    "_pin_memory",
+    "_scaled_grouped_mm",
+    "_scaled_grouped_mm_v2",
+    "_scaled_mm",
+    "_scaled_mm_v2",
+    "empty",
+    "empty_like",
+    "empty_strided",
+    "is_pinned",
+    "is_set_to",
+    "record_stream",
+    "resize_",
+    "resize_as_",
+    "set_",
+}
+
+
+def is_npu(value):
+    return isinstance(value, torch.Tensor) and value.device.type == "npu"
+
+
+def on_host(tensor):
+    """A CPU tensor that shares the bytes of an `npu` tensor."""
+    storage = tensor.untyped_storage()
+    if storage.nbytes() == 0:
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+    shared = torch._C._construct_storage_from_data_pointer(
+        storage.data_ptr(), torch.device("cpu"), storage.nbytes()
+    )
+    view = tensor.storage_offset(), tensor.shape, tensor.stride()
+    return torch.empty(0, dtype=tensor.dtype, device="cpu").set_(shared, *view)
+
+
+def run_on_host(op, *args, **kwargs):
+    npu_double.vendor_ops.append(str(op))
+    if op is aten._copy_from_and_resize.default:  # the last step of torch_npu's own CPU fallback
+        source, target = args
+        return target.resize_(source.shape).copy_(source)
+    inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    device = kwargs.get("device") or next((x.device for x in inputs if is_npu(x)), "npu")
+    originals = {id(x): x for x in inputs}
+    written = [kwargs[argument.name] for argument in op._schema.arguments if argument.is_out]
+
+    def to_host(value):
+        if isinstance(value, torch.device):
+            return torch.device("cpu")
+        if not is_npu(value):
+            return value
+        # An empty `out` is there to be resized, which borrowed memory cannot be.
+        grows = value.numel() == 0 and any(value is out for out in tree_leaves(written))
+        twin = torch.empty(0, dtype=value.dtype, device="cpu") if grows else on_host(value)
+        originals[id(twin)] = value
+        return twin
+
+    def to_device(value):
+        if not isinstance(value, torch.Tensor):
+            return value
+        original = originals.get(id(value))
+        if original is not None and original.shape == value.shape:
+            return original
+        if original is not None:
+            result = original.resize_(value.shape)
+        elif torch.device(device).type == "cpu":
+            return value
+        else:
+            result = torch.empty_strided(
+                value.shape, value.stride(), dtype=value.dtype, device=device
+            )
+        on_host(result).copy_(value)
+        return result
+
+    host_args, host_kwargs = tree_map(to_host, (args, kwargs))
+    return tree_map(to_device, op(*host_args, **host_kwargs))
+
+
+def registered_ops(key):
+    for qualified in torch._C._dispatch_get_registrations_for_dispatch_key(key):
+        namespace, _, rest = qualified.partition("::")
+        name, _, overload = rest.partition(".")
+        if namespace == "aten" and name not in REAL and hasattr(aten, name):
+            op = getattr(getattr(aten, name), overload or "default")
+            if not op.is_view and torch.Tag.inplace_view not in op.tags:
+                yield op
+
+
+library = torch.library.Library("aten", "IMPL")
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")  # one for each kernel replaced
+    for op in registered_ops("PrivateUse1"):
+        library.impl(op, functools.partial(run_on_host, op), "PrivateUse1", allow_override=True)
+    # Some composites, such as softmax, reach for CANN from the autograd key. PyTorch's own
+    # versions reach the kernels above instead. torch_npu's matmul has a real derivative.
+    composite = torch._C.DispatchKey.CompositeImplicitAutograd
+    for op in registered_ops("AutogradPrivateUse1"):
+        has_composite = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), composite)
+        if has_composite and op.overloadpacket is not aten.matmul:
+            kernel = functools.partial(op._op_dk, composite)
+            library.impl(op, kernel, "AutogradPrivateUse1", allow_override=True)

@@ -1,0 +1,51 @@
+"""Lets torch_npu's Inductor backend run with no Triton-Ascend. Its generators are untouched."""
+
+import torch
+import torch.utils._triton
+from torch._inductor.runtime import triton_helpers
+from torch._inductor.select_algorithm import AlgorithmSelectorCache
+from torch_npu._inductor.codegen import scheduling
+from torch_npu._inductor.runtime import triton_helpers as npu_helpers
+from torch_npu._inductor.runtime.triton_heuristics import NPUCachingAutotuner
+
+import npu_double
+
+# These two ask Triton for a driver, and the interpreter has none.
+torch.utils._triton.triton_hash_with_backend = lambda: "npu-double"
+triton_helpers.set_driver_to_gpu = npu_helpers.set_driver_to_gpu = lambda: None
+
+# The main generator tries its kernel on Triton-Ascend's front end, and gives way to the no-linear
+# one on any error. Here the trial passes; a kernel that cannot run fails when it is interpreted.
+NPUCachingAutotuner._triton_make_ttir = lambda self: None
+
+stock_run = NPUCachingAutotuner.run
+
+
+def run_first_config(self, *args, stream, **kwargs):
+    """torch_npu's own interpreter path, given the block sizes that its autotuner would supply."""
+    blocks = self.configs[0].kwargs
+    self.best_runtime_blocks = tuple(blocks[name] for name in self.runtime_block_arg_names)
+    return stock_run(self, *args, stream=stream, **kwargs)
+
+
+NPUCachingAutotuner.run = run_first_config
+
+
+def note_generator(scheduler, name):
+    stock = scheduler.codegen_node
+
+    def codegen_node(self, node):
+        result = stock(self, node)
+        npu_double.generators.append(name)
+        return result
+
+    scheduler.codegen_node = codegen_node
+
+
+note_generator(scheduling.NPUTritonScheduling, "main")
+note_generator(scheduling.NPUNoLinearTritonScheduling, "no-linear")
+
+# Nothing can be timed here, so under max-autotune every choice ties and the first one wins.
+AlgorithmSelectorCache.lookup = lambda self, choices, *_, **__: dict.fromkeys(choices, 1.0)
+torch._inductor.config.precompilation_timeout_seconds = 0
+torch._inductor.config.benchmark_epilogue_fusion = False

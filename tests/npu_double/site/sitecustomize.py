@@ -1,0 +1,19 @@
+"""Fits each part of the double as the script imports what it stands behind.
+
+Nothing is imported for the script, so its own import order is the one under test.
+"""
+
+import functools
+import importlib
+import runpy
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[3]
+after_import = runpy.run_path(str(ROOT / "_torch_fp8_ascend_startup.py"))["after_import"]
+
+for watched, part in {
+    "torch_npu": "npu_double.aten",
+    "triton": "npu_double.kernels",
+    "torch_npu._inductor": "npu_double.inductor",
+}.items():
+    after_import(watched, functools.partial(importlib.import_module, part))
