@@ -1,0 +1,26 @@
+import re
+import sys
+
+import pytest
+
+from tests.processes import DOUBLE, ROOT, output_of, run
+
+pytestmark = pytest.mark.host
+
+
+def test_demo_on_the_npu_double(tmp_path):
+    done = run(DOUBLE, "-m", "torch_fp8_ascend", "demo", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.startswith("device: npu:0 (Ascend 950)")
+    assert done.stdout.count(": ok") == 2 and "triton_tem_" in done.stdout
+
+
+def test_demo_on_the_cpu(tmp_path):
+    done = run(sys.executable, "-m", "torch_fp8_ascend", "demo", "--device=cpu", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count(": ok") == 2 and "triton_tem_" in done.stdout
+
+
+def test_the_readmes_example(tmp_path):
+    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    assert output_of(example, tmp_path) == "torch.float8_e4m3fn"

@@ -1,0 +1,46 @@
+"""The device under test, and a record of the Triton kernels that run on it."""
+
+import contextlib
+import importlib.util
+from unittest import mock
+
+import pytest
+import torch
+
+accelerator = torch.accelerator.current_accelerator(check_available=True)
+DEVICE = accelerator.type if accelerator else "cpu"
+ON_DOUBLE = DEVICE == "npu" and importlib.util.find_spec("npu_double") is not None
+INTERPRETED = DEVICE == "cpu" or ON_DOUBLE
+
+needs_hardware = pytest.mark.skipif(INTERPRETED, reason="needs a real NPU or GPU")
+
+
+@contextlib.contextmanager
+def launches():
+    """Yields the names of the Triton kernels launched, as Triton and Inductor see them."""
+    names = []
+
+    def spy_on(launcher):
+        method = "__call__" if INTERPRETED else "run"
+        stock = getattr(launcher, method)
+
+        def run(self, *args, **kwargs):
+            names.append(self.fn.__name__)
+            return stock(self, *args, **kwargs)
+
+        return mock.patch.object(launcher, method, run)
+
+    if INTERPRETED:
+        from triton.runtime.interpreter import GridExecutor
+
+        launchers = [GridExecutor]
+    else:
+        from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+        from triton import JITFunction
+
+        subclasses = [cls for cls in CachingAutotuner.__subclasses__() if "run" in vars(cls)]
+        launchers = [JITFunction, CachingAutotuner, *subclasses]
+    with contextlib.ExitStack() as spies:
+        for launcher in launchers:
+            spies.enter_context(spy_on(launcher))
+        yield names

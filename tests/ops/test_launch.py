@@ -1,0 +1,126 @@
+"""How a call reaches the device: its tiles, stream, memory and compilations."""
+
+import dataclasses
+import itertools
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import torch_fp8_ascend as fp8
+from tests import reference
+from tests.devices import DEVICE, ON_DOUBLE, needs_hardware
+from tests.inputs import BF16, E4M3, FP32, PAIRS, gemm_inputs, randn
+from tests.reference import assert_matches
+from torch_fp8_ascend import targets
+from torch_fp8_ascend.targets import hopper
+from torch_fp8_ascend.targets.target import Needs
+
+backend = torch.get_device_module(DEVICE)
+# The interpreter runs Hopper's switches too: descriptors, swapped operands, the flattened loop.
+TARGET = hopper.hopper(132) if DEVICE == "cpu" else targets.target_for(torch.device(DEVICE, 0))
+TILES = {
+    (tile, needs.promote, needs.widen)
+    for needs in itertools.starmap(
+        Needs, itertools.product(*[(False, True)] * 2, [TARGET.descriptors], [2], [False])
+    )
+    if (TARGET.promote_every or not needs.promote) and not (needs.widen and TARGET.mixed_dot)
+    for tile in TARGET.tiles(needs)
+}
+
+
+@pytest.mark.parametrize(("tile", "promote", "widen"), sorted(TILES, key=repr), ids=str)
+def test_every_tile_with_more_tiles_than_cores(monkeypatch, tile, promote, widen):
+    def only_this(needs):  # as the table has it for this output type
+        same = [t for t in TARGET.tiles(needs) if (str(t), t.cost) == (str(tile), tile.cost)]
+        return [dataclasses.replace(same[0], group_m=2)]
+
+    forced = dataclasses.replace(TARGET, cores=2, tiles=only_this)
+    monkeypatch.setattr(targets, "target_for", lambda device: forced)
+    m, n, k = 2 * tile.m + 5, 2 * tile.n + 7, 2 * tile.k + 16
+    tensors = *gemm_inputs(m, n, k, PAIRS[widen]), randn(n), None
+    for out_dtype in (FP32, BF16, E4M3) if DEVICE == "cuda" else (BF16,):
+        with fp8.record() as calls:
+            result = torch._scaled_mm(*tensors, out_dtype, not promote)
+        assert_matches(result, reference.scaled_mm(*tensors, out_dtype, not promote))
+        assert calls[0].tile == str(tile)
+
+
+@pytest.mark.parametrize("layout", ["k_contiguous", "row_contiguous", "odd_offset"])
+def test_allocates_only_its_output_and_never_syncs(monkeypatch, layout):
+    from torch_fp8_ascend.kernels import gemm
+
+    class Seen(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if not op.is_view and op.namespace == "aten":
+                ops.append(op)
+            return op(*args, **kwargs or {})
+
+    class Kernel:  # the interpreter itself copies tensors
+        def __getitem__(self, grid):
+            return lambda **arguments: ops.append("launch")
+
+    ops = []
+    monkeypatch.setattr(gemm, "scaled_mm_kernel", Kernel())
+    call = *gemm_inputs(24, 48, 80, layouts=(layout, layout)), randn(48), None, BF16
+    kernel = torch.library.get_kernel("aten::_scaled_mm", torch._C._dispatch_key_for_device(DEVICE))
+    with Seen():
+        kernel.call_boxed(torch._C._dispatch_keys(call[0]) & backend_only(), *call)
+    assert ops == [torch.ops.aten.new_empty.default, "launch"]
+
+
+def backend_only():
+    return torch._C.DispatchKeySet(
+        torch._C._parse_dispatch_key(torch._C._dispatch_key_for_device(DEVICE))
+    )
+
+
+@needs_hardware
+def test_a_new_m_reuses_a_compiled_kernel():
+    from torch_fp8_ascend.kernels.gemm import scaled_mm_kernel
+
+    def variants():
+        return sum(len(cache[0]) for cache in scaled_mm_kernel.device_caches.values())
+
+    torch._scaled_mm(*gemm_inputs(2, 64, 64))
+    before = variants()
+    for m in range(3, 17):
+        torch._scaled_mm(*gemm_inputs(m, 64, 64))
+    assert variants() == before > 0
+
+
+@needs_hardware
+def test_graph_capture():
+    """Capture fails on any host sync, and on a launch to any stream but the current one."""
+    call = *gemm_inputs(48, 256, 512), randn(256), None, BF16
+    torch._scaled_mm(*call)
+    graph = backend.CUDAGraph() if DEVICE == "cuda" else backend.NPUGraph()
+    with backend.graph(graph):
+        result = torch._scaled_mm(*call)
+    call[0].view(torch.uint8).copy_(randn(48, 512, dtype=E4M3).view(torch.uint8))
+    graph.replay()
+    assert_matches(result, reference.scaled_mm(*call))
+
+
+@needs_hardware
+def test_an_output_past_2_to_the_31_elements():
+    a, b, scale_a, scale_b = gemm_inputs(2**16 + 128, 2**15, 32)
+    result = torch._scaled_mm(a, b, scale_a, scale_b)
+    assert_matches(result[-200:], reference.scaled_mm(a[-200:], b, scale_a[-200:], scale_b))
+
+
+@pytest.mark.npu
+def test_runs_on_the_tensors_device_and_its_current_stream():
+    if backend.device_count() < 2:
+        pytest.skip("needs two NPUs")
+    call = [tensor.to("npu:1") for tensor in gemm_inputs(16, 32, 64)]
+    stream = backend.Stream("npu:1")
+    with backend.stream(stream), backend.device(0):
+        result = torch._scaled_mm(*call)
+        assert backend.current_device() == 0
+    stream.synchronize()
+    assert_matches(result, reference.scaled_mm(*call))
+    if ON_DOUBLE:
+        import npu_double
+
+        assert npu_double.launches[-1][-2:] == (1, stream.stream_id)

@@ -1,0 +1,129 @@
+"""What is particular to torch_npu: its failure, its vendor kernel, and its NZ format."""
+
+import pytest
+import torch
+
+import torch_fp8_ascend as fp8
+from tests import reference
+from tests.compiling import compiled
+from tests.devices import ON_DOUBLE, launches
+from tests.inputs import (
+    BF16,
+    BLOCK_1X32,
+    BLOCK_1X128,
+    BLOCK_128X128,
+    E4M3,
+    FP16,
+    FP32,
+    full,
+    gemm_inputs,
+    randn,
+    scale,
+)
+from tests.reference import assert_matches
+
+pytestmark = pytest.mark.npu
+NZ = 29
+
+
+def to_nz(tensor):
+    import torch_npu
+
+    packed = torch_npu.npu_format_cast(tensor, NZ)
+    assert torch_npu.get_npu_format(packed) == NZ and packed.stride() == tensor.stride()
+    return packed
+
+
+def test_the_stock_int8_failure_and_our_fix():
+    call = *gemm_inputs(16, 32, 64)[:2], scale(1), scale(1)
+    fp8.disable("npu")
+    with pytest.raises(RuntimeError, match=r"(?s)aclnnQuantMatmulV5.*161002.*INT8"):
+        torch._scaled_mm(*call)
+    fp8.enable("npu")
+    assert_matches(torch._scaled_mm(*call), reference.scaled_mm(*call))
+
+
+def block_scaled_calls():
+    a, b, *_ = gemm_inputs(16, 256, 256)
+    e8m0 = [full((rows, 4, 2), 127, torch.uint8).view(torch.float8_e8m0fnu) for rows in (16, 256)]
+    e8m0[1] = e8m0[1].transpose(0, 1)  # the vendor wants B's scales transposed as B is
+    for scales, labels in (
+        ((scale(16, 2), scale(2, 2).t()), (BLOCK_1X128, BLOCK_128X128)),
+        (e8m0, (BLOCK_1X32, BLOCK_1X32)),
+    ):
+        yield torch._scaled_mm, (a, b, *scales, None, None)
+        yield (
+            torch._scaled_mm_v2,
+            (a, b, [scales[0]], [labels[0]], [], [scales[1]], [labels[1]], [], None),
+        )
+
+
+@pytest.mark.parametrize("mode", ["eager", "out", "compiled"])
+def test_block_scales_go_to_the_vendor_kernel(mode):
+    for op, call in block_scaled_calls():
+        with fp8.record() as calls, launches() as kernels:
+            if mode == "out":
+                result = op(*call, None, out=full((0,), 0, FP16))
+            else:
+                result = (op if mode == "eager" else compiled(lambda *x, op=op: op(*x)))(
+                    *call, FP16
+                )
+        assert (result.dtype, result.shape, kernels) == (FP16, (16, 256), [])
+        assert [entry.path for entry in calls] == ["stock"]
+        if ON_DOUBLE:
+            import npu_double
+
+            assert npu_double.cann_variable("vendor_gemm_out_dtype") == 1  # CANN's code for fp16
+
+
+def test_the_vendor_kernel_never_gets_an_int8_output():
+    for op, call in block_scaled_calls():
+        with pytest.raises(RuntimeError, match="out_dtype must be Float32, BFloat16, or Float16"):
+            op(*call, None)
+
+
+def linear(a, weight, scale_a, scale_b):
+    return torch._scaled_mm(a, weight[16:].t(), scale_a, scale_b, out_dtype=FP32)
+
+
+@pytest.mark.parametrize("mode", ["eager", "compiled"])
+def test_an_nz_operand_is_converted_even_if_traced_as_ordinary(mode):
+    a, weight, scales = randn(24, 96, dtype=E4M3), randn(56, 96, dtype=E4M3), (scale(1), scale(40))
+    expected = reference.scaled_mm(a, weight[16:].t(), *scales, out_dtype=FP32)
+    run = linear if mode == "eager" else compiled(linear)
+    assert_matches(run(a, weight, *scales), expected)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_matches(run(a, to_nz(weight), *scales), expected)
+        assert_matches(run(to_nz(a), weight, *scales), expected)
+
+
+def test_the_format_check_does_not_let_inductor_reuse_a_weight():
+    def two_layers(a, weight, s):
+        for _ in range(3):  # every buffer has the size and dtype of the weight
+            a = torch._scaled_mm(a, weight.t(), s, s)
+        return a
+
+    a, weight, s = randn(64, 64, dtype=E4M3), randn(64, 64, dtype=E4M3), scale(1)
+    before = reference.values(a), reference.values(weight)
+    reference.assert_same_bits(compiled(two_layers)(a, weight, s), two_layers(a, weight, s))
+    assert (reference.values(a) == before[0]).all() and (
+        reference.values(weight) == before[1]
+    ).all()
+
+
+def test_an_nz_out_is_refused():
+    with pytest.raises(ValueError, match="out must be in the ND format"):
+        torch._scaled_mm(*gemm_inputs(16, 32, 64), out=to_nz(full((16, 32), 0, E4M3)))
+
+
+def test_mixed_operands_need_widening(monkeypatch):
+    """The double misreads them as the chip does, so the tests of mixed pairs can fail."""
+    import dataclasses
+
+    from torch_fp8_ascend import targets
+
+    call = *gemm_inputs(16, 32, 64, (E4M3, torch.float8_e5m2)), None, None, BF16
+    trusting = dataclasses.replace(targets.target_for(call[0].device), mixed_dot=True)
+    monkeypatch.setattr(targets, "target_for", lambda device: trusting)
+    with pytest.raises(AssertionError, match="elements are wrong"):
+        assert_matches(torch._scaled_mm(*call), reference.scaled_mm(*call))

@@ -1,0 +1,73 @@
+"""Which tile and switches each chip gets."""
+
+import pytest
+from expecttest import assert_expected_inline
+
+from tests.inputs import BF16, E4M3, E5M2, FP32
+from torch_fp8_ascend.scaling.describe import Gemm, Operand
+from torch_fp8_ascend.scaling.recipes import Recipe
+from torch_fp8_ascend.targets.ascend import ascend_950
+from torch_fp8_ascend.targets.hopper import hopper
+from torch_fp8_ascend.targets.plan import Memory, plan_gemm
+
+pytestmark = pytest.mark.host
+ASCEND, HOPPER = ascend_950(36), hopper(132)
+
+
+def plan(target, m, n=4096, k=4096, b_dtype=E4M3, out_dtype=BF16, fast=True, aligned=True):
+    operands = Operand(E4M3, 1, Recipe.ROWWISE), Operand(b_dtype, 0, Recipe.ROWWISE)
+    return plan_gemm(target, Gemm(m, n, k, *operands, out_dtype, fast), Memory(True, True, aligned))
+
+
+def tiles(target, **options):
+    return " ".join(str(plan(target, m, **options).tile) for m in (1, 16, 64, 128, 512, 8192))
+
+
+def test_tiles_grow_with_m():
+    assert_expected_inline(
+        tiles(ASCEND), """16x128x512 16x128x512 64x128x512 128x128x512 128x256x512 128x256x512"""
+    )
+    assert_expected_inline(
+        tiles(ASCEND, out_dtype=FP32),
+        """16x128x512 16x128x512 64x128x512 128x128x512 128x128x512 128x128x512""",
+    )
+    assert_expected_inline(
+        tiles(HOPPER), """16x64x256 16x64x256 32x64x256 64x64x256 128x128x128 128x256x128"""
+    )
+    assert_expected_inline(
+        tiles(HOPPER, fast=False),
+        """16x64x256 16x64x256 32x64x256 64x64x128 128x128x256 128x128x128""",
+    )
+
+
+@pytest.mark.parametrize("target", [ASCEND, HOPPER], ids=lambda target: target.name)
+def test_thousands_of_ms_share_a_few_kernels(target):
+    assert len({plan(target, m) for m in range(1, 8193)}) <= 8
+
+
+def test_only_ascend_widens_and_only_mixed_operands():
+    assert plan(ASCEND, 64, b_dtype=E5M2).widen
+    assert not plan(ASCEND, 64).widen and not plan(HOPPER, 64, b_dtype=E5M2).widen
+
+
+def test_no_hopper_switch_reaches_ascend():
+    for m in (1, 64, 8192):
+        config = plan(ASCEND, m, fast=False)
+        assert (config.access_a, config.promote_every, config.max_programs) == (
+            "k_contiguous",
+            None,
+            36,
+        )
+        assert not config.tile.swap and not config.tile.flatten
+
+
+def test_hopper_promotes_unless_allowed_not_to():
+    assert plan(HOPPER, 64).promote_every is None
+    assert (
+        plan(HOPPER, 64, fast=False).promote_every == plan(HOPPER, 64, k=65536).promote_every == 128
+    )
+
+
+def test_descriptors_need_alignment():
+    assert plan(HOPPER, 64).access_b == "descriptor"
+    assert plan(HOPPER, 64, aligned=False).access_b == "k_contiguous"
