@@ -7,9 +7,9 @@ PY := $(if $(ON_ASCEND),$(PYTHON),.venv/bin/python)
 PIP := $(PY) -m pip install --quiet
 WORKERS ?= 2
 # The tests run in parallel processes, which threads would only slow.
-test-interpreter test-double ascend-check: export OMP_NUM_THREADS = 1
+test-device test-double ascend-check: export OMP_NUM_THREADS = 1
 
-.PHONY: setup demo test lint test-interpreter test-double ascend-check npu-double bench
+.PHONY: setup demo test lint test-device test-double ascend-check npu-double bench
 
 setup: $(RIGS)/python
 
@@ -41,7 +41,7 @@ npu-double: $(RIGS)/cann/.built
 demo: setup
 	$(PY) -m torch_fp8_ascend demo
 
-test: lint test-interpreter test-double ascend-check
+test: lint test-device test-double ascend-check
 
 lint: setup
 	$(PY) -m ruff check .
@@ -49,8 +49,9 @@ lint: setup
 	$(PY) -m mypy
 	$(PY) -c 'from importlinter.cli import lint_imports_command; lint_imports_command()'
 
-test-interpreter: npu-double $(RIGS)/ascend/.installed
-	TRITON_INTERPRET=1 $(PY) -m pytest -q -n $(WORKERS)
+# On the NPU or GPU if there is one, and otherwise in Triton's interpreter.
+test-device: npu-double $(RIGS)/ascend/.installed
+	$(PY) -m pytest -q -n $(WORKERS)
 
 test-double: npu-double
 	tests/npu_double/run -m pytest -q -n $(WORKERS) -m 'not host'
@@ -60,3 +61,5 @@ ascend-check: npu-double $(RIGS)/ascend/.installed
 
 bench: setup
 	$(PY) -m benchmarks.scaled_mm
+	$(PY) -m benchmarks.linear
+	$(PY) -m benchmarks.quantize

@@ -1,9 +1,20 @@
 """FP8 scaled GEMM for Ascend NPUs. Importing this takes over `torch._scaled_mm` on `npu`."""
 
 from torch_fp8_ascend import switch as _switch
+from torch_fp8_ascend.ops.gemv import bf16fp8bf16_fast_gemv, fp8fp8bf16_fast_gemv
+from torch_fp8_ascend.ops.quantize import dequantize, quantize, quantize_with_transpose
 from torch_fp8_ascend.ops.record import record
 from torch_fp8_ascend.switch import disable, enable
 
-__all__ = ["disable", "enable", "record"]
+__all__ = [
+    "bf16fp8bf16_fast_gemv",
+    "dequantize",
+    "disable",
+    "enable",
+    "fp8fp8bf16_fast_gemv",
+    "quantize",
+    "quantize_with_transpose",
+    "record",
+]
 
 _switch.enable_npu_if_present()

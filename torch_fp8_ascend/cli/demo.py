@@ -9,7 +9,7 @@ import torch
 from torch_fp8_ascend import switch, targets
 from torch_fp8_ascend.ops.record import record
 
-_M, _N, _K = 64, 512, 1024
+_M, _N, _K = 8, 512, 1024
 _FP8 = torch.float8_e4m3fn
 _FP8_MAX = torch.finfo(_FP8).max
 
@@ -68,9 +68,13 @@ def _compiled_linear(device: torch.device) -> bool:
     weight, weight_scale = _quantize_rows(torch.randn(_N, _K) / _K**0.5)
     arguments = [tensor.to(device) for tensor in (x, weight, weight_scale, bias)]
     with interpreted_inductor() if device.type == "cpu" else contextlib.nullcontext():
-        out, launches = compile_and_list_launches(_linear, *arguments)
+        switch.disable(device)
+        _, before = compile_and_list_launches(_linear, *arguments)
+        switch.enable(device)
+        out, after = compile_and_list_launches(_linear, *arguments)
     print(f"  dtypes:  {x.dtype} -> {weight.dtype} x {weight.dtype} -> {out.dtype}")
-    print("  kernels:", "\n           ".join(launches))
+    for title, launches in (("before", before), ("after", after)):
+        print(f"  kernels {title}: {len(launches)}", *launches, sep="\n    ")
     data, scale = _quantize_rows(x)
     exact = (data.double() * scale) @ (weight.double() * weight_scale).t() + bias.double()
     return _report_error(out, exact.relu())

@@ -1,10 +1,8 @@
-"""What a planner may choose about a GEMM kernel. Importing this does not import Triton."""
+"""What a planner may choose about a kernel. Importing this does not import Triton."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-from torch_fp8_ascend.scaling.describe import Gemm
-from torch_fp8_ascend.scaling.formats import FP8_MAX
 from torch_fp8_ascend.scaling.sizes import cdiv
 
 # How the main loop reads an operand: through a tensor descriptor, or by pointers along the
@@ -43,8 +41,9 @@ class GemmConfig:
     access_b: Access
     widen: bool  # multiply in bf16
     promote_every: int | None  # products between moves of the sum into fp32; None for the default
+    splits: int = 1  # programs that share each tile's sum over K
 
-    def constexprs(self, gemm: Gemm) -> dict[str, object]:
+    def constexprs(self) -> dict[str, object]:
         """The switches of the main loop, for the eager kernel and the template alike."""
         return {
             "BLOCK_M": self.tile.m,
@@ -57,7 +56,23 @@ class GemmConfig:
             "ACCESS_B": self.access_b,
             "WIDEN": self.widen,
             "PROMOTE_EVERY": self.promote_every,
-            "RECIPE_A": gemm.a.recipe.value,
-            "RECIPE_B": gemm.b.recipe.value,
-            "SATURATE_AT": FP8_MAX.get(gemm.out_dtype),
+            "SPLITS": self.splits,
         }
+
+
+@dataclass(frozen=True)
+class RowConfig:
+    """How a kernel with no matrix product walks a (rows, K) matrix."""
+
+    rows: int
+    k: int
+    whole_row: bool  # a row fits in one block, so it is loaded once
+    max_programs: int
+    num_warps: int
+    avoid_zeros: bool  # in divisions
+
+    def programs(self, rows: int) -> int:
+        return min(self.max_programs, cdiv(rows, self.rows))
+
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.k}"

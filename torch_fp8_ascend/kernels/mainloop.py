@@ -1,11 +1,13 @@
 """The scaled GEMM of one output tile, shared by the eager kernel and the Inductor template.
 
-The template splices in the text of these functions, so they may name only `tl` and each other,
-and must stay within what Triton-Ascend 3.2 parses.
+The template splices in the text of these functions, so they may name only `tl`, each other and
+those in scales.py. They must stay within what Triton-Ascend 3.2 parses.
 """
 
 import triton
 import triton.language as tl
+
+from torch_fp8_ascend.kernels.scales import saturate
 
 
 @triton.jit
@@ -57,6 +59,51 @@ def load_block(
 
 
 @triton.jit
+def k_range(K: tl.tensor, BLOCK_K: tl.constexpr, SPLITS: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The part of the sum that this program takes."""
+    if SPLITS == 1:
+        start = 0
+        stop = K
+    else:
+        span = tl.cdiv(K, BLOCK_K * SPLITS) * BLOCK_K
+        start = tl.program_id(1) * span
+        stop = start + tl.minimum(span, K - start)
+    return start, stop
+
+
+@triton.jit
+def empty_sum(BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SWAP: tl.constexpr) -> tl.tensor:
+    if SWAP:
+        acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    else:
+        acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    return acc
+
+
+@triton.jit
+def multiply_add(
+    acc: tl.tensor,
+    x: tl.tensor,
+    w: tl.tensor,
+    WIDEN: tl.constexpr,
+    PROMOTE_EVERY: tl.constexpr,
+    SWAP: tl.constexpr,
+) -> tl.tensor:
+    """acc + x @ w.T, or with SWAP its transpose."""
+    if WIDEN:  # bf16 holds every e4m3 and e5m2 value exactly
+        if x.dtype == tl.bfloat16:
+            if w.dtype == tl.float8e5:  # on CUDA, the direct cast loses infinities and NaN
+                w = w.to(tl.float16)
+        x = x.to(tl.bfloat16)
+        w = w.to(tl.bfloat16)
+    if SWAP:
+        acc = tl.dot(w, tl.trans(x), acc, max_num_imprecise_acc=PROMOTE_EVERY)
+    else:
+        acc = tl.dot(x, tl.trans(w), acc, max_num_imprecise_acc=PROMOTE_EVERY)
+    return acc
+
+
+@triton.jit
 def tile_product(
     a: tl.tensor,
     b: tl.tensor,
@@ -75,57 +122,52 @@ def tile_product(
     WIDEN: tl.constexpr,
     PROMOTE_EVERY: tl.constexpr,
     SWAP: tl.constexpr,
+    SPLITS: tl.constexpr,
 ) -> tl.tensor:
     """One fp32 tile of A @ B, before scaling."""
-    if SWAP:
-        acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-    else:
-        acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for k0 in range(0, K, BLOCK_K):
+    acc = empty_sum(BLOCK_M, BLOCK_N, SWAP)
+    start, stop = k_range(K, BLOCK_K, SPLITS)
+    for k0 in range(start, stop, BLOCK_K):
         x = load_block(a, m0, k0, M, K, stride_a, BLOCK_M, BLOCK_K, ACCESS_A)
         w = load_block(b, n0, k0, N, K, stride_b, BLOCK_N, BLOCK_K, ACCESS_B)
-        if WIDEN:  # bf16 holds every e4m3 and e5m2 value exactly
-            x = x.to(tl.bfloat16)
-            w = w.to(tl.bfloat16)
-        if SWAP:
-            acc = tl.dot(w, tl.trans(x), acc, max_num_imprecise_acc=PROMOTE_EVERY)
-        else:
-            acc = tl.dot(x, tl.trans(w), acc, max_num_imprecise_acc=PROMOTE_EVERY)
+        acc = multiply_add(acc, x, w, WIDEN, PROMOTE_EVERY, SWAP)
     if SWAP:
         acc = tl.trans(acc)
     return acc
 
 
 @triton.jit
-def finish_tile(
-    acc: tl.tensor,
+def sum_splits(
+    partials: tl.tensor,
     m: tl.tensor,
     n: tl.tensor,
     M: tl.tensor,
     N: tl.tensor,
-    scale_a: tl.tensor,
-    scale_b: tl.tensor,
+    SPLITS: tl.constexpr,
+) -> tl.tensor:
+    """Adds the [SPLITS, M, N] parts of a split sum in a fixed order, so that results repeat."""
+    first = partials + m[:, None] * N + n[None, :]
+    mask = (m[:, None] < M) & (n[None, :] < N)
+    acc = tl.load(first, mask, 0.0)
+    for split in tl.static_range(1, SPLITS):
+        acc += tl.load(first + split * M * N, mask, 0.0)
+    return acc
+
+
+@triton.jit
+def finish_tile(
+    acc: tl.tensor,
+    n: tl.tensor,
+    N: tl.tensor,
     bias: tl.tensor,
     scale_result: tl.tensor,
-    RECIPE_A: tl.constexpr,
-    RECIPE_B: tl.constexpr,
     SATURATE_AT: tl.constexpr,
 ) -> tl.tensor:
-    """(acc * scale_a * scale_b + bias) * scale_result in fp32, ready for its one rounding."""
-    if RECIPE_A == "rowwise":
-        acc = acc * tl.load(scale_a + m, m < M, 0.0)[:, None]
-    else:
-        acc = acc * tl.load(scale_a)
-    if RECIPE_B == "rowwise":
-        acc = acc * tl.load(scale_b + n, n < N, 0.0)[None, :]
-    else:
-        acc = acc * tl.load(scale_b)
+    """(acc + bias) * scale_result of a scaled tile in fp32, ready for its one rounding."""
     if bias is not None:
         acc = acc + tl.load(bias + n, n < N, 0.0).to(tl.float32)[None, :]
     if scale_result is not None:
         acc = acc * tl.load(scale_result)
     if SATURATE_AT is not None:
-        # What Ascend's FP8 cast does on overflow is unknown, so it never sees one. Propagating
-        # NaN keeps it visible, and needs less UB there than dropping it.
-        acc = tl.clamp(acc, -SATURATE_AT, SATURATE_AT, propagate_nan=tl.PropagateNan.ALL)
+        acc = saturate(acc, SATURATE_AT)
     return acc

@@ -40,19 +40,20 @@ class _Room:
 def may_follow(node: torch.fx.Node) -> bool:
     """Whether a pointwise op consumes this node, so that its tile should leave room for one."""
     return any(
-        may_follow(user) if is_view(user.target) else _is_pointwise(user.target)
+        may_follow(user) if is_view(user.target) else is_pointwise(user.target)
         for user in node.users
         if isinstance(user.target, torch._ops.OpOverload)
     )
 
 
-def _is_pointwise(op: torch._ops.OpOverload) -> bool:
+def is_pointwise(op: torch._ops.OpOverload) -> bool:
     return torch.Tag.pointwise in op.tags or op is torch.ops.prims.convert_element_type.default
 
 
 def bound(output: ir.TensorBox, bytes_per_element: int | None) -> None:
     buffer: Any = ir.as_storage_and_layout(output, freeze=False)[0].data
-    buffer.fp8_ascend_room = _Room(bytes_per_element, *output.get_size())
+    size = output.get_size()
+    buffer.fp8_ascend_room = _Room(bytes_per_element, size[0], size[-1])
 
 
 def install() -> None:
@@ -68,7 +69,11 @@ def install() -> None:
         with config.patch(aggressive_fusion=consumes):
             legal = stock(self, first, second, *args, **kwargs)
         nodes = [*first.get_nodes(), *second.get_nodes()]
-        return legal and (room.bytes_per_element is None or _fits(nodes, room))
+        return (
+            legal
+            and room.bytes_per_element != 0
+            and (room.bytes_per_element is None or _fits(nodes, room))
+        )
 
     Scheduler.can_fuse = can_fuse  # type: ignore[assignment]
 

@@ -10,10 +10,12 @@ import torch
 from torch._inductor import lowering
 from torch._inductor.codegen.common import custom_backend_passes
 from torch._inductor.custom_graph_pass import CustomGraphModulePass
+from torch._inductor.fx_passes import post_grad
 from torch._ops import OpOverload
 
 from _torch_fp8_ascend_startup import after_import
 from torch_fp8_ascend.lowerings import epilogues
+from torch_fp8_ascend.lowerings.fusion import gemms, passes
 from torch_fp8_ascend.lowerings.scaled_mm import call_eager_op, lower_scaled_mm, npu_backend
 from torch_fp8_ascend.ops import overrides
 from torch_fp8_ascend.ops.schemas import BINDERS
@@ -24,6 +26,7 @@ def install() -> None:
     # a config option, the entry cannot be displaced by a user's pass or by torch_npu's.
     custom_backend_passes["torch_fp8_ascend"] = _CacheKey()
     epilogues.install()
+    post_grad.pass_patterns.append(passes.FusionPass())
     if hasattr(lowering, "user_lowerings"):  # the one table that torch_npu leaves alone
         for op in BINDERS:
             lowering.user_lowerings[op] = functools.partial(lower_scaled_mm, op)
@@ -34,14 +37,22 @@ def install() -> None:
 
 
 class _CacheKey(CustomGraphModulePass):
-    """Separates cached code by where we are enabled, and by our source."""
+    """Separates cached code by where we are enabled, by the settings we read, and by our source."""
 
     def __call__(self, gm: torch.fx.GraphModule) -> None:
         raise AssertionError("no device has this name, so Inductor never runs this pass")
 
     def uuid(self) -> Any:
         devices = overrides.installed()
-        return (devices, npu_backend(), _source_digest()) if devices else None
+        npu = "npu" in devices and (
+            npu_backend(),
+            torch.get_device_module("npu").are_compatible_impl_enabled(),
+        )
+        return (
+            (devices, npu, passes.is_on(), gemms.has_declared_ranges(), _source_digest())
+            if devices
+            else None
+        )
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from torch_fp8_ascend.scaling.sizes import contiguous_dim
 from torch_fp8_ascend.targets.plan import DESCRIPTOR_ALIGNMENT
 
 
-def rows_by_k(operand: ir.TensorBox, k_dim: int) -> tuple[ir.IRNode, bool]:
+def rows_by_k(operand: ir.IRNode, k_dim: int) -> tuple[ir.IRNode, bool]:
     """The operand as (rows, K) with one dimension contiguous, and whether that one is K."""
     node = _in_memory(lowering.permute(operand, [1 - k_dim, k_dim]))
     inner = contiguous_dim(_symbolic(node.get_size()), _symbolic(node.get_stride()), preferred=1)
@@ -22,7 +22,16 @@ def rows_by_k(operand: ir.TensorBox, k_dim: int) -> tuple[ir.IRNode, bool]:
     return node, inner == 1
 
 
-def vector(tensor: ir.TensorBox) -> ir.IRNode:
+def contiguous_rows(matrix: ir.TensorBox) -> ir.IRNode:
+    node, k_contiguous = rows_by_k(matrix, k_dim=1)
+    return node if k_contiguous else _contiguous_copy(node)
+
+
+def as_sympy(size: Any) -> sympy.Expr:
+    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+
+
+def vector(tensor: ir.IRNode) -> ir.IRNode:
     """A tensor whose elements are consecutive in memory."""
     node = _in_memory(tensor)
     return node if node.get_layout().is_contiguous() else _contiguous_copy(node)

@@ -1,72 +1,76 @@
-"""The GEMM as an Inductor template: the eager kernel's main loop around Inductor's store."""
+"""Builds Inductor templates around the eager kernels' own functions, for any of our chips."""
 
+import functools
+import hashlib
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-from torch._inductor import ir
-from torch._inductor.select_algorithm import SymbolicGridFn, autotune_select_algorithm
-from torch._inductor.utils import triton_type
+import sympy
+from torch._inductor.codegen.triton import texpr
+from torch._inductor.select_algorithm import TritonTemplate, TritonTemplateKernel
+from torch.utils._sympy.symbol import SymT, symbol_is_type
 
-from torch_fp8_ascend.kernels import mainloop
-from torch_fp8_ascend.kernels.config import GemmConfig
-from torch_fp8_ascend.lowerings.template_kernel import PortableTemplate
-from torch_fp8_ascend.scaling.describe import Gemm
+from torch_fp8_ascend.kernels import mainloop, scales
 
+_FOLDER = Path(__file__).with_name("templates")
 
-def _jit_source(module: ModuleType) -> str:
-    functions = [value.fn for value in vars(module).values() if hasattr(value, "arg_names")]
-    return "".join(f"\n\n{inspect.getsource(function)}" for function in functions)
-
-
-@SymbolicGridFn
-def _persistent_grid(
-    m: int, n: int, meta: dict[str, int], *, cdiv: Callable[..., int], min: Callable[..., int]
-) -> tuple[int, int, int]:
-    return min(meta["MAX_PROGRAMS"], cdiv(m, meta["BLOCK_M"]) * cdiv(n, meta["BLOCK_N"])), 1, 1
+# The mask and shape of a load along one axis of the tile, in the names that our templates use.
+_VECTORS: dict[tuple[str, ...], tuple[Any, Any]] = {
+    ("idx_m",): ("idx_m < M", ("BLOCK_M", "1")),
+    ("idx_n",): ("idx_n < N", ("1", "BLOCK_N")),
+}
+_SIZES = (SymT.SIZE, SymT.PRECOMPUTED_SIZE, SymT.UNBACKED_INT)
 
 
-_TEMPLATE = PortableTemplate(
-    name="fp8_ascend_scaled_mm",
-    grid=_persistent_grid,
-    source=Path(__file__).with_name("gemm.py.jinja").read_text() + _jit_source(mainloop),
-)
+class _Kernel(TritonTemplateKernel):
+    def gen_common_triton_imports(self) -> str:  # type: ignore[override]
+        if self.output_node.get_device().type != "npu":
+            return super().gen_common_triton_imports()
+        # On Ascend the stock `libdevice` is a file of empty stubs.
+        from torch_npu._inductor.codegen.triton import NPUTritonKernel
+
+        return NPUTritonKernel.gen_common_triton_imports()
+
+    def size(self, name: str | None, index: int) -> str:
+        """Also gives the sizes that the grid is made from, which no one tensor need have."""
+        if name == "grid":
+            return texpr(self.rename_indexing(sympy.sympify(self.call_sizes[index])))
+        return super().size(name, index)
+
+    def load(self, name: str, index: sympy.Expr) -> Any:
+        """Load a row or a column as a vector, and let the arithmetic broadcast it.
+
+        Inductor would load a whole tile with a stride of 0, on which Triton-Ascend aborts.
+        """
+        whole_tile = self.template_mask, self.template_out_shape
+        axes = tuple(s.name for s in index.free_symbols if not symbol_is_type(s, _SIZES))
+        self.template_mask, self.template_out_shape = _VECTORS.get(axes, whole_tile)
+        try:
+            return super().load(name, index)
+        finally:
+            self.template_mask, self.template_out_shape = whole_tile
 
 
-def render_gemm(
-    gemm: Gemm,
-    configs: Sequence[GemmConfig],
-    layout: ir.Layout,
-    *,
-    operands_and_scales: Sequence[ir.IRNode],
-    bias: ir.IRNode | None,
-    scale_result: ir.IRNode | None,
-) -> ir.TensorBox:
-    """The template's output. Given several configs, Inductor times them and keeps the fastest."""
-    inputs = [*operands_and_scales, *(node for node in (bias, scale_result) if node is not None)]
-    choices: list[Any] = []
-    for config in configs:
-        switches: dict[str, Any] = {
-            name: f'"{value}"' if isinstance(value, str) else value  # pasted in as source text
-            for name, value in config.constexprs(gemm).items()
-        }
-        choice = _TEMPLATE.generate(
-            input_nodes=tuple(inputs),
-            layout=layout,
-            num_stages=config.tile.num_stages,
-            num_warps=config.tile.num_warps,
-            MAX_PROGRAMS=config.max_programs,
-            OUT_DTYPE=triton_type(gemm.out_dtype),
-            HAS_BIAS=bias is not None,
-            HAS_SCALE_RESULT=scale_result is not None,
-            **switches,
-        )
-        choices.append(choice)
-    if len(choices) == 1:
-        return choices[0].output_node()
-    selected = autotune_select_algorithm(
-        _TEMPLATE.name, choices, inputs, layout, return_multi_template=False
-    )
-    return selected[0] if isinstance(selected, tuple) else selected  # torch 2.11 gives no tuple
+# Based on PyTorch's class on every device: torch_npu's subclass emits a fused store twice.
+class _Template(TritonTemplate):
+    kernel_type = _Kernel
+
+
+def build_template(
+    name: str, grid: Any, variables: Mapping[str, object], macros: Mapping[str, str]
+) -> TritonTemplate:
+    """The template `name`, with Jinja variables set and macros defined ahead of its text."""
+    head = [f"{{%- set {key} = {value!r} -%}}" for key, value in variables.items()]
+    head += [f"{{%- macro {key}() %}}{text}{{%- endmacro -%}}" for key, text in macros.items()]
+    files = [(_FOLDER / f"{stem}.py.jinja").read_text() for stem in ("finish", name)]
+    return _template_for(name, grid, "".join(head + files))
+
+
+@functools.cache
+def _template_for(name: str, grid: Any, body: str) -> TritonTemplate:
+    members = {**vars(scales), **vars(mainloop)}.values()
+    helpers = "".join(f"\n\n{inspect.getsource(x.fn)}" for x in members if hasattr(x, "arg_names"))
+    digest = hashlib.sha256(body.encode()).hexdigest()[:12]  # Inductor wants each name once
+    return _Template(name=f"fp8_ascend_{name}_{digest}", grid=grid, source=body + helpers)

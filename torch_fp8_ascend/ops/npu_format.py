@@ -5,6 +5,8 @@ Such a tensor reports ordinary strides while its bytes lie in another order.
 
 import torch
 
+from torch_fp8_ascend.ops.library import LIBRARY
+
 _ND = 2
 _PLAIN_FORMATS = (0, 1, _ND, 30)  # NCHW, NHWC, ND and NCDHW: the bytes are where the strides say
 
@@ -30,7 +32,6 @@ def plain_format(tensor: torch.Tensor) -> torch.Tensor:
 
 
 # As an op, for compiled graphs: Dynamo has no guard on the format, so they check on every run.
-_library = torch.library.Library("fp8_ascend", "FRAGMENT")
-_library.define("plain_format(Tensor(a) tensor) -> Tensor(a)")
-_library.impl("plain_format", plain_format, "PrivateUse1")
-_library.impl("plain_format", torch.ops.aten.alias.default, "Meta")
+LIBRARY.define("plain_format(Tensor(a) tensor) -> Tensor(a)")
+LIBRARY.impl("plain_format", plain_format, "PrivateUse1")
+LIBRARY.impl("plain_format", torch.ops.aten.alias.default, "Meta")

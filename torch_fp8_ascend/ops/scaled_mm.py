@@ -1,11 +1,10 @@
 """Runs a described GEMM eagerly: lays its tensors out, plans, and launches."""
 
-import contextlib
-
 import torch
 
 from torch_fp8_ascend.ops import record
-from torch_fp8_ascend.ops.npu_format import is_plain, plain_format
+from torch_fp8_ascend.ops.layouts import copy_into, copyable, on_device_of, rows_by_k, vector
+from torch_fp8_ascend.ops.npu_format import is_plain
 from torch_fp8_ascend.scaling.call import Call
 from torch_fp8_ascend.scaling.describe import Gemm
 from torch_fp8_ascend.scaling.errors import ScaledMMError
@@ -30,30 +29,17 @@ def scaled_mm(
     return result if out is None or out is result else copy_into(out, result)
 
 
-def copy_into(out: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
-    if out.shape != result.shape:
-        out.resize_(result.shape)
-    _copyable(out).copy_(_copyable(result))
-    return out
-
-
-def on_device_of(tensor: torch.Tensor) -> contextlib.AbstractContextManager[object]:
-    """Triton launches on the current device, whichever one its arguments are on."""
-    if tensor.is_cpu:
-        return contextlib.nullcontext()
-    return torch.get_device_module(tensor.device.type).device(tensor.device.index)
-
-
 def _launch(
     op: object, call: Call[torch.Tensor], gemm: Gemm, target: Target, out: torch.Tensor
 ) -> None:
     from torch_fp8_ascend.kernels.gemm import launch_gemm  # imports Triton
 
-    a, a_k_contiguous = _rows_by_k(call.a, gemm.a.k_dim)
-    b, b_k_contiguous = _rows_by_k(call.b, gemm.b.k_dim)
+    a, a_k_contiguous = rows_by_k(call.a, gemm.a.k_dim)
+    b, b_k_contiguous = rows_by_k(call.b, gemm.b.k_dim)
     memory = Memory(a_k_contiguous, b_k_contiguous, _is_aligned(a) and _is_aligned(b))
     config = plan_gemm(target, gemm, memory)
-    record.note(op, gemm.recipe, "triton", f"cheapest tile for {target.name}", config.tile)
+    record.note_gemm(op, gemm, "triton", target, config)
+    scale_result = call.scale_result if gemm.out_dtype in FP8_MAX else None
     with on_device_of(out):
         launch_gemm(
             gemm,
@@ -61,10 +47,10 @@ def _launch(
             a=a,
             b=b,
             out=out,
-            scale_a=_vector(call.scaling_a.tensors[0]),
-            scale_b=_vector(call.scaling_b.tensors[0]),
-            bias=_vector(call.bias),
-            scale_result=_vector(call.scale_result) if gemm.out_dtype in FP8_MAX else None,
+            scale_a=vector(*call.scaling_a.tensors) if call.scaling_a.tensors else None,
+            scale_b=vector(call.scaling_b.tensors[0]),
+            bias=None if call.bias is None else vector(call.bias),
+            scale_result=None if scale_result is None else vector(scale_result),
         )
 
 
@@ -77,31 +63,11 @@ def _write_empty_sum(call: Call[torch.Tensor], out: torch.Tensor) -> None:
         if call.scale_result is not None:
             row *= call.scale_result.reshape(())
         row.clamp_(-limit, limit)
-    _copyable(out).copy_(_copyable(row.to(out.dtype)))
-
-
-def _rows_by_k(operand: torch.Tensor, k_dim: int) -> tuple[torch.Tensor, bool]:
-    """The operand as (rows, K) with one dimension contiguous, and whether that one is K."""
-    operand = plain_format(operand)
-    if k_dim == 0:
-        operand = operand.t()
-    inner = contiguous_dim(operand.shape, operand.stride(), preferred=1)
-    if inner is None:
-        return _copyable(operand).contiguous().view(operand.dtype), True
-    return operand, inner == 1
-
-
-def _vector(tensor: torch.Tensor | None) -> torch.Tensor | None:
-    return None if tensor is None else plain_format(tensor).contiguous()
-
-
-def _copyable(tensor: torch.Tensor) -> torch.Tensor:
-    """FP8 as bytes, since not every NPU can copy an FP8 dtype."""
-    return tensor.view(torch.uint8) if tensor.dtype in FP8_MAX else tensor
+    copyable(out).copy_(copyable(row.to(out.dtype)))
 
 
 def _is_aligned(operand: torch.Tensor) -> bool:
-    stride = max(operand.stride(0), operand.shape[1])
+    stride = max(operand.stride(0), operand.shape[1]) * operand.itemsize
     return operand.data_ptr() % DESCRIPTOR_ALIGNMENT == stride % DESCRIPTOR_ALIGNMENT == 0
 
 

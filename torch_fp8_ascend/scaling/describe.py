@@ -7,13 +7,10 @@ import torch
 
 from torch_fp8_ascend.scaling import recipes
 from torch_fp8_ascend.scaling.call import Call
-from torch_fp8_ascend.scaling.errors import ScaledMMError, check_dtype
+from torch_fp8_ascend.scaling.errors import ScaledMMError, check_devices, check_dtype
 from torch_fp8_ascend.scaling.formats import FP8_DTYPES, OUTPUT_DTYPES, WIDE_DTYPES
 from torch_fp8_ascend.scaling.recipes import Recipe
-from torch_fp8_ascend.scaling.sizes import holds, require_shape
-
-# Offsets widen to 64 bits, but row and column numbers stay 32-bit, with room for a last tile.
-MAX_DIMENSION = 2**31 - 2**16
+from torch_fp8_ascend.scaling.sizes import MAX_DIMENSION, holds, require_shape
 
 
 @dataclass
@@ -87,20 +84,15 @@ def resolve_out_dtype(call: Call[torch.Tensor], out: torch.Tensor | None) -> tor
 
 
 def _check_devices(call: Call[torch.Tensor], out: torch.Tensor | None) -> None:
-    device = call.a.device
-    for name, tensors in (
-        ("mat_b", [call.b]),
-        ("scale_a", call.scaling_a.tensors),
-        ("scale_b", call.scaling_b.tensors),
-        ("bias", [call.bias]),
-        ("scale_result", [call.scale_result]),
-        ("out", [out]),
-    ):
-        for tensor in tensors:
-            if tensor is not None and tensor.device != device:
-                raise ScaledMMError(
-                    f"{name} must be on {device}, as mat_a is, but is on {tensor.device}"
-                )
+    check_devices(
+        ("mat_a", call.a),
+        ("mat_b", call.b),
+        *(("scale_a", scale) for scale in call.scaling_a.tensors),
+        *(("scale_b", scale) for scale in call.scaling_b.tensors),
+        ("bias", call.bias),
+        ("scale_result", call.scale_result),
+        ("out", out),
+    )
 
 
 def _contraction_dims(dims: Sequence[int]) -> tuple[int, int]:
@@ -120,9 +112,15 @@ def _sizes(a: torch.Tensor, b: torch.Tensor, k_dim_a: int, k_dim_b: int) -> tupl
             f"mat_a and mat_b shapes cannot be multiplied: dimension {k_dim_a} of "
             f"{tuple(a.shape)} must equal dimension {k_dim_b} of {tuple(b.shape)}"
         )
-    if any(isinstance(size, int) and size > MAX_DIMENSION for size in (m, n, k)):
-        raise ScaledMMError(f"M, N and K must be at most {MAX_DIMENSION}, but got {(m, n, k)}")
+    check_dimensions(m, n, k)
     return m, n, k
+
+
+def check_dimensions(*sizes: int) -> None:
+    if any(isinstance(size, int) and size > MAX_DIMENSION for size in sizes):
+        raise ScaledMMError(
+            f"a matrix may be at most {MAX_DIMENSION} long or wide, but got {sizes}"
+        )
 
 
 def _check_bias_and_scale_result(call: Call[torch.Tensor], n: int) -> None:

@@ -17,3 +17,12 @@ def one_of(choices: Iterable[object]) -> str:
 def check_dtype(name: str, dtype: torch.dtype, accepted: Iterable[torch.dtype]) -> None:
     if dtype not in accepted:
         raise ScaledMMError(f"{name} must be {one_of(accepted)}, but got {dtype}")
+
+
+def check_devices(first: tuple[str, torch.Tensor], *rest: tuple[str, torch.Tensor | None]) -> None:
+    device = first[1].device
+    for name, tensor in rest:
+        if tensor is not None and tensor.device != device:
+            raise ScaledMMError(
+                f"{name} must be on {device}, as {first[0]} is, but is on {tensor.device}"
+            )

@@ -52,17 +52,20 @@ def read_recipe(side: str, scaling: Scaling[torch.Tensor], rows: int, k_dim: int
             f"scale_{side} must be one tensor for tensorwise or rowwise scaling, "
             f"but got {len(scaling.tensors)}"
         )
-    scale = scaling.tensors[0]
-    check_dtype(f"scale_{side}", scale.dtype, (torch.float32,))
-    if is_single(scale):
-        return Recipe.TENSORWISE
     along_product = (rows, 1) if side == "a" else (1, rows)
     along_operand = (rows, 1) if k_dim == 1 else (1, rows)
     per_row: list[Shape] = [along_product, along_operand, (rows,)]
+    return tensor_or_rows(f"scale_{side}", scaling.tensors[0], per_row)
+
+
+def tensor_or_rows(name: str, scale: torch.Tensor, per_row: Sequence[Shape]) -> Recipe:
+    check_dtype(name, scale.dtype, (torch.float32,))
+    if is_single(scale):
+        return Recipe.TENSORWISE
     if require_shape(scale.shape, per_row):
         return Recipe.ROWWISE
     raise ScaledMMError(
-        f"scale_{side} must have one element (tensorwise) or shape {one_of(per_row)} (rowwise), "
+        f"{name} must have one element (tensorwise) or shape {one_of(per_row)} (rowwise), "
         f"but got shape {tuple(scale.shape)}"
     )
 

@@ -5,6 +5,9 @@ from typing import Any
 
 import torch
 
+# Offsets widen to 64 bits, but row and column numbers stay 32-bit, with room for a last tile.
+MAX_DIMENSION = 2**31 - 2**20
+
 
 def holds(condition: Any) -> bool:
     """A symbolic condition adds a guard, and counts as false where it depends on data."""
@@ -51,3 +54,11 @@ def contiguous_dim(shape: Sequence[int], strides: Sequence[int], preferred: int)
         if unbroken and (holds(strides[outer] >= shape[inner]) or holds(shape[outer] == 1)):
             return inner
     return None
+
+
+def needs_long_offsets(*matrices: torch.Tensor) -> bool:
+    for matrix in matrices:
+        (rows, columns), (row_stride, column_stride) = matrix.shape, matrix.stride()
+        if (rows - 1) * row_stride + (columns - 1) * column_stride > MAX_DIMENSION:
+            return True
+    return False

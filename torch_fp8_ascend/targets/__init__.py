@@ -16,3 +16,13 @@ def target_for(device: torch.device) -> Target | None:
     if device.type == "cuda":
         return hopper.detect(device)
     return interpreter.TARGET
+
+
+def require_target(device: torch.device) -> Target:
+    """For our own ops, which have no stock kernel to fall back on."""
+    if device.type == "cpu":
+        interpreter.prepare()
+    target = target_for(device)
+    if target is None:
+        raise NotImplementedError(f"{device} is neither an Ascend 950 nor a Hopper GPU")
+    return target

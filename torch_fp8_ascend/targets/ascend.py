@@ -5,7 +5,7 @@ import functools
 import torch
 
 from torch_fp8_ascend.kernels.config import Tile
-from torch_fp8_ascend.targets.target import Needs, Target
+from torch_fp8_ascend.targets.target import DECODE_ROWS, Needs, Target, VectorUnit
 
 _FIRST_950_SOC_VERSION = 260
 
@@ -33,6 +33,17 @@ def _tile(m: int, n: int, widen: bool) -> Tile:
 
 @functools.cache
 def _tiles(needs: Needs) -> list[Tile]:
+    if needs.prologue:  # it has UB too, so these are narrower and leave an epilogue less
+        return [
+            Tile(
+                DECODE_ROWS,
+                n,
+                128 if needs.widen else 256,
+                (DECODE_ROWS + n,),
+                epilogue_room=_EPILOGUE_BYTES,
+            )
+            for n in (64, 128)
+        ]
     wanted = _EPILOGUE_BYTES if needs.epilogue else needs.out_bytes
     tiles = [_tile(m, n, needs.widen) for m, n in _SHAPES]
     fitting = [tile for tile in tiles if (tile.epilogue_room or 0) >= wanted]
@@ -40,8 +51,11 @@ def _tiles(needs: Needs) -> list[Tile]:
 
 
 def ascend_950(cube_cores: int) -> Target:
+    vector = VectorUnit(
+        programs=2 * cube_cores, block=8192, longest_row=8192, scan_block=2048, full_blocks=3
+    )
     # The compiler picks the cube routine from A's type alone, and reads B's bytes as that type.
-    return Target("Ascend 950", cube_cores, _tiles, mixed_dot=False)
+    return Target("Ascend 950", cube_cores, _tiles, vector, mixed_dot=False)
 
 
 def detect(device: torch.device) -> Target | None:

@@ -6,7 +6,7 @@ import functools
 import torch
 
 from torch_fp8_ascend.kernels.config import Tile
-from torch_fp8_ascend.targets.target import Needs, Target
+from torch_fp8_ascend.targets.target import Needs, Target, VectorUnit
 
 # wgmma is 64 rows high, so a shorter tile swaps its operands and lets the weights fill it.
 _FAST = (
@@ -36,10 +36,30 @@ _PROMOTING = (
 _IRREGULAR = (Tile(64, 64, 128, cost=(1.0, 2.0), num_stages=3),)
 
 
+# For bf16 by FP8. Swapped, the weights widen in registers on their way into the matrix unit.
+_WIDENING = (
+    Tile(16, 64, 256, cost=(1.0, 1.8), num_stages=4, swap=True),
+    Tile(64, 128, 128, cost=(4.0,), num_stages=4, num_warps=8, swap=True),
+    Tile(128, 128, 64, cost=(6.0,), num_stages=4, num_warps=8, swap=True),
+)
+
+# For a GEMM that quantises A itself. Long steps spread the cost of passing A through registers.
+_PROLOGUE = (
+    Tile(16, 64, 512, cost=(1.0,), num_stages=4, swap=True),
+    Tile(16, 128, 256, cost=(1.4,), num_stages=4, num_warps=8, swap=True),
+)
+# A plain chain is 7 operations. At K = 4,096, one row saves a microsecond and 16 rows lose 7.
+_INLINE_QUANTIZE_LIMIT = 160_000
+
+
 @functools.cache
 def _tiles(needs: Needs) -> tuple[Tile, ...]:
+    if needs.prologue:
+        return _PROLOGUE
     if not needs.descriptors:
         return _IRREGULAR
+    if needs.widen:
+        return _WIDENING
     tiles = _PROMOTING if needs.promote else _FAST
     if needs.epilogue or needs.out_bytes > 2:
         # A flattened loop keeps its operand buffers through the store, which then has shared
@@ -51,7 +71,16 @@ def _tiles(needs: Needs) -> tuple[Tile, ...]:
 def hopper(multiprocessors: int) -> Target:
     # wgmma keeps about 14 bits of an FP8 sum. cuBLAS also moves it into fp32 every 128 products.
     return Target(
-        "Hopper", multiprocessors, _tiles, mixed_dot=True, descriptors=True, promote_every=128
+        "Hopper",
+        multiprocessors,
+        _tiles,
+        VectorUnit(
+            programs=2**20, block=4096, longest_row=16384, scan_block=16384, slow_zero_division=True
+        ),
+        mixed_dot=True,
+        descriptors=True,
+        promote_every=128,
+        inline_quantize_limit=_INLINE_QUANTIZE_LIMIT,
     )
 
 

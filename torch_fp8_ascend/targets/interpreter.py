@@ -3,12 +3,18 @@
 import os
 
 from torch_fp8_ascend.kernels.config import Tile
-from torch_fp8_ascend.targets.target import Target
+from torch_fp8_ascend.targets.target import Target, VectorUnit
 
 # Each interpreted operation costs far more than the elements in it, so tiles are few and large.
 _TILES = (Tile(16, 256, 256, cost=(1.0,)), Tile(128, 128, 256, cost=(1.5,)))
 
-TARGET = Target("Triton interpreter", cores=2, tiles=lambda needs: _TILES, mixed_dot=True)
+TARGET = Target(
+    "Triton interpreter",
+    cores=4,
+    tiles=lambda needs: _TILES[:1] if needs.prologue else _TILES,
+    vector=VectorUnit(programs=4, block=4096, longest_row=4096, scan_block=4096),
+    mixed_dot=True,
+)
 
 
 def prepare() -> None:

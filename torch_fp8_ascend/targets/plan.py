@@ -1,16 +1,25 @@
-"""Chooses the tile and the switches of a GEMM for a chip."""
+"""Chooses the tile and the switches of a kernel for a chip."""
 
+import dataclasses
 from dataclasses import dataclass
 
-from torch_fp8_ascend.kernels.config import Access, GemmConfig, Tile
+from torch_fp8_ascend.kernels.config import Access, GemmConfig, RowConfig, Tile
 from torch_fp8_ascend.scaling.describe import Gemm
+from torch_fp8_ascend.scaling.formats import FP8_DTYPES
 from torch_fp8_ascend.scaling.sizes import cdiv
-from torch_fp8_ascend.targets.target import Needs, Target
+from torch_fp8_ascend.targets.target import DECODE_ROWS, Needs, Target
 
 DESCRIPTOR_ALIGNMENT = 16  # bytes, for an operand's address and its stride
 
 # A 14-bit accumulator stops growing once it dwarfs its addends, so longer sums are always promoted.
 _LONGEST_FAST_SUM = 32768
+
+# A split costs a second launch, which a shorter sum does not pay back.
+_SHORTEST_SPLIT_SUM = 8192
+_SHORTEST_PART = 2048
+_MAX_SPLITS = 8
+
+MAX_PARTIAL_MAXIMA = 1024  # every program of a tensorwise cast reads them all
 
 
 @dataclass
@@ -20,30 +29,53 @@ class Memory:
     a_k_contiguous: bool
     b_k_contiguous: bool
     aligned: bool
+    a_computed: bool = False  # A is not in memory at all: the kernel computes it
 
 
 def plan_gemm(target: Target, gemm: Gemm, memory: Memory, epilogue: bool = False) -> GemmConfig:
     """The cheapest way to run a GEMM of concrete sizes."""
     needs = _needs(target, gemm, memory, epilogue)
     tile = min(target.tiles(needs), key=lambda tile: _cost(tile, gemm, target.cores))
-    return _config(target, tile, needs, memory)
+    return _config(target, tile, needs, gemm, memory)
 
 
 def candidates(target: Target, gemm: Gemm, memory: Memory, epilogue: bool) -> list[GemmConfig]:
-    """Every way to run it, for a caller that times them."""
+    """Every way to run it in one kernel, for a caller that times them."""
     needs = _needs(target, gemm, memory, epilogue)
-    return [_config(target, tile, needs, memory) for tile in target.tiles(needs)]
+    configs = [_config(target, tile, needs, gemm, memory) for tile in target.tiles(needs)]
+    return [dataclasses.replace(config, splits=1) for config in configs]
+
+
+def plan_rows(target: Target, k: int | None, tensorwise: bool, blocks: int = 3) -> RowConfig:
+    """For a kernel that holds `blocks` blocks at once, over rows of `k` or of any length."""
+    unit = target.vector
+    share = 1 << (cdiv(blocks, unit.full_blocks or blocks) - 1).bit_length()
+    width = None if k is None else max(32, 1 << (k - 1).bit_length())  # Ascend moves 32 bytes
+    whole_row = width is not None and width <= unit.longest_row // share
+    block_k = width if whole_row and width else unit.block // share
+    rows = max(1, unit.block // share // block_k)
+    programs = min(unit.programs, MAX_PARTIAL_MAXIMA) if tensorwise else unit.programs
+    return RowConfig(
+        rows,
+        block_k,
+        whole_row,
+        programs,
+        num_warps=max(4, rows * block_k // 1024),
+        avoid_zeros=unit.slow_zero_division,
+    )
 
 
 def _needs(target: Target, gemm: Gemm, memory: Memory, epilogue: bool) -> Needs:
     may_be_imprecise = gemm.fast_accum and gemm.k <= _LONGEST_FAST_SUM
     regular = memory.a_k_contiguous and memory.b_k_contiguous and memory.aligned
+    both_fp8 = gemm.a.dtype in FP8_DTYPES
     return Needs(
-        widen=gemm.a.dtype != gemm.b.dtype and not target.mixed_dot,
-        promote=target.promote_every is not None and not may_be_imprecise,
+        widen=gemm.a.dtype != gemm.b.dtype and not (both_fp8 and target.mixed_dot),
+        promote=target.promote_every is not None and both_fp8 and not may_be_imprecise,
         descriptors=target.descriptors and regular,
         out_bytes=gemm.out_dtype.itemsize,
         epilogue=epilogue,
+        prologue=memory.a_computed,
     )
 
 
@@ -53,7 +85,15 @@ def _cost(tile: Tile, gemm: Gemm, cores: int) -> float:
     return full_rounds * tile.cost[-1] + (tile.cost[rest - 1] if rest else 0.0)
 
 
-def _config(target: Target, tile: Tile, needs: Needs, memory: Memory) -> GemmConfig:
+def _splits(tile: Tile, gemm: Gemm, cores: int) -> int:
+    """Shares out each sum over K, where a decode GEMM has too few tiles to fill the chip."""
+    if gemm.m > DECODE_ROWS or gemm.k < _SHORTEST_SPLIT_SUM:
+        return 1
+    idle = cores // tile.count(gemm.m, gemm.n)
+    return max(1, min(idle, gemm.k // _SHORTEST_PART, _MAX_SPLITS))
+
+
+def _config(target: Target, tile: Tile, needs: Needs, gemm: Gemm, memory: Memory) -> GemmConfig:
     def access(k_contiguous: bool) -> Access:
         if needs.descriptors:
             return "descriptor"
@@ -66,4 +106,5 @@ def _config(target: Target, tile: Tile, needs: Needs, memory: Memory) -> GemmCon
         access_b=access(memory.b_k_contiguous),
         widen=needs.widen,
         promote_every=target.promote_every if needs.promote else None,
+        splits=_splits(tile, gemm, target.cores),
     )

@@ -1,9 +1,12 @@
 """The facts about a chip that the planner and the lowering read."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch_fp8_ascend.kernels.config import Tile
+
+DECODE_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -15,6 +18,20 @@ class Needs:
     descriptors: bool
     out_bytes: int  # of one output element
     epilogue: bool  # Inductor may fuse more work after it
+    prologue: bool = False  # it computes A, for at most DECODE_ROWS rows
+
+
+@dataclass(frozen=True)
+class VectorUnit:
+    """Sizes for the kernels that have no matrix product."""
+
+    programs: int
+    block: int  # the elements that a program handles at a time
+    longest_row: int  # that it can hold whole
+    scan_block: int  # the elements at a time for an amax inside a GEMM
+    # Where each block that a kernel holds takes buffer space: how many of full size fit.
+    full_blocks: int | None = None
+    slow_zero_division: bool = False
 
 
 @dataclass(frozen=True)
@@ -22,7 +39,11 @@ class Target:
     name: str
     cores: int
     tiles: Callable[[Needs], Sequence[Tile]]
+    vector: VectorUnit
     mixed_dot: bool  # multiplies e4m3 by e5m2 correctly
     descriptors: bool = False
     # Where the matrix unit sums in less than fp32: the products between moves into fp32.
     promote_every: int | None = None
+    # The elements of A, times the operations on each, up to which every program of a decode GEMM
+    # quantises A for itself. Past that, a kernel of its own does it once.
+    inline_quantize_limit: float = math.inf

@@ -1,0 +1,174 @@
+"""Dynamic quantisation: scale = max(amax / FP8_MAX, TINY), data = fp8(x / scale), all in fp32."""
+
+import torch
+import triton
+import triton.language as tl
+
+from torch_fp8_ascend.kernels.config import RowConfig
+from torch_fp8_ascend.kernels.scales import (
+    divide,
+    largest_partial,
+    load_scale,
+    magnitude_bits,
+    saturate,
+)
+from torch_fp8_ascend.scaling.formats import FP8_MAX, SMALLEST_SCALE
+from torch_fp8_ascend.scaling.sizes import needs_long_offsets
+
+TINY = tl.constexpr(SMALLEST_SCALE)
+
+
+@triton.jit
+def scale_for(amax_bits: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    scale = tl.div_rn(amax_bits.to(tl.float32, bitcast=True), LIMIT)
+    return tl.where(scale < TINY, TINY, scale)
+
+
+@triton.jit
+def to_fp8(
+    x: tl.tensor, scale: tl.tensor, data: tl.tensor, LIMIT: tl.constexpr, AVOID_ZEROS: tl.constexpr
+) -> tl.tensor:
+    return saturate(divide(x, scale, AVOID_ZEROS), LIMIT).to(data.dtype.element_ty)
+
+
+@triton.jit
+def load_rows(
+    x: tl.tensor, m: tl.tensor, k: tl.tensor, M: tl.tensor, K: tl.tensor, stride: tl.tensor
+) -> tl.tensor:
+    mask = (m[:, None] < M) & (k[None, :] < K)
+    return tl.load(x + m[:, None] * stride + k[None, :], mask, 0.0).to(tl.float32)
+
+
+@triton.jit
+def store_rows(
+    out: tl.tensor, values: tl.tensor, m: tl.tensor, k: tl.tensor, M: tl.tensor, K: tl.tensor
+) -> None:
+    tl.store(out + m[:, None] * K + k[None, :], values, (m[:, None] < M) & (k[None, :] < K))
+
+
+@triton.jit
+def row_numbers(first: tl.tensor, ROWS: tl.constexpr, LONG_OFFSETS: tl.constexpr) -> tl.tensor:
+    if LONG_OFFSETS:
+        first = tl.cast(first, tl.int64)
+    return first + tl.arange(0, ROWS)
+
+
+# fmt: off
+@triton.jit(do_not_specialize=["M"])
+def partial_amax_kernel(
+    x: tl.tensor, partials: tl.tensor, M: tl.tensor, K: tl.tensor, stride: tl.tensor,
+    ROWS: tl.constexpr, BLOCK_K: tl.constexpr, LONG_OFFSETS: tl.constexpr,
+) -> None:
+    largest = tl.zeros((ROWS, BLOCK_K), tl.int32)
+    for m0 in range(tl.program_id(0) * ROWS, M, tl.num_programs(0) * ROWS):
+        m = row_numbers(m0, ROWS, LONG_OFFSETS)
+        for k0 in range(0, K, BLOCK_K):
+            values = load_rows(x, m, k0 + tl.arange(0, BLOCK_K), M, K, stride)
+            largest = tl.maximum(largest, magnitude_bits(values))
+    tl.store(partials + tl.program_id(0), tl.max(largest))
+
+
+@triton.jit(do_not_specialize=["M", "partial_count"])
+def quantize_tensor_kernel(
+    x: tl.tensor, data: tl.tensor, scale: tl.tensor, partials: tl.tensor, partial_count: tl.tensor,
+    M: tl.tensor, K: tl.tensor, stride: tl.tensor, ROWS: tl.constexpr, BLOCK_K: tl.constexpr,
+    LONG_OFFSETS: tl.constexpr, PARTIALS: tl.constexpr, LIMIT: tl.constexpr,
+    AVOID_ZEROS: tl.constexpr,
+) -> None:
+    s = scale_for(largest_partial(partials, partial_count, PARTIALS), LIMIT)
+    if tl.program_id(0) == 0:
+        tl.store(scale + tl.arange(0, 1)[:, None], s)
+    for m0 in range(tl.program_id(0) * ROWS, M, tl.num_programs(0) * ROWS):
+        m = row_numbers(m0, ROWS, LONG_OFFSETS)
+        for k0 in range(0, K, BLOCK_K):
+            k = k0 + tl.arange(0, BLOCK_K)
+            values = load_rows(x, m, k, M, K, stride)
+            store_rows(data, to_fp8(values, s, data, LIMIT, AVOID_ZEROS), m, k, M, K)
+
+
+@triton.jit(do_not_specialize=["M"])
+def quantize_rows_kernel(
+    x: tl.tensor, data: tl.tensor, scale: tl.tensor, M: tl.tensor, K: tl.tensor, stride: tl.tensor,
+    ROWS: tl.constexpr, BLOCK_K: tl.constexpr, LONG_OFFSETS: tl.constexpr,
+    WHOLE_ROW: tl.constexpr, LIMIT: tl.constexpr, AVOID_ZEROS: tl.constexpr,
+) -> None:
+    k = tl.arange(0, BLOCK_K)
+    for m0 in range(tl.program_id(0) * ROWS, M, tl.num_programs(0) * ROWS):
+        m = row_numbers(m0, ROWS, LONG_OFFSETS)
+        if WHOLE_ROW:
+            values = load_rows(x, m, k, M, K, stride)
+            s = scale_for(tl.max(magnitude_bits(values), 1), LIMIT)
+            store_rows(data, to_fp8(values, s[:, None], data, LIMIT, AVOID_ZEROS), m, k, M, K)
+        else:
+            largest = tl.zeros((ROWS, BLOCK_K), tl.int32)
+            for k0 in range(0, K, BLOCK_K):
+                largest = tl.maximum(largest, magnitude_bits(load_rows(x, m, k0 + k, M, K, stride)))
+            s = scale_for(tl.max(largest, 1), LIMIT)
+            for k0 in range(0, K, BLOCK_K):
+                block = load_rows(x, m, k0 + k, M, K, stride)
+                cast = to_fp8(block, s[:, None], data, LIMIT, AVOID_ZEROS)
+                store_rows(data, cast, m, k0 + k, M, K)
+        tl.store(scale + m, s, m < M)
+
+
+@triton.jit(do_not_specialize=["M"])
+def dequantize_kernel(
+    x: tl.tensor, out: tl.tensor, scale: tl.tensor, M: tl.tensor, K: tl.tensor, stride: tl.tensor,
+    ROWS: tl.constexpr, BLOCK_K: tl.constexpr, LONG_OFFSETS: tl.constexpr, RECIPE: tl.constexpr,
+) -> None:
+    for m0 in range(tl.program_id(0) * ROWS, M, tl.num_programs(0) * ROWS):
+        m = row_numbers(m0, ROWS, LONG_OFFSETS)
+        s = load_scale(scale, m, M, RECIPE, 1)
+        for k0 in range(0, K, BLOCK_K):
+            k = k0 + tl.arange(0, BLOCK_K)
+            values = load_rows(x, m, k, M, K, stride) * s
+            store_rows(out, values.to(out.dtype.element_ty), m, k, M, K)
+# fmt: on
+
+
+def launch_over_rows(
+    kernel: triton.JITFunction, config: RowConfig, x: torch.Tensor, **arguments: object
+) -> None:
+    m, k = x.shape
+    kernel[(config.programs(m),)](
+        x=x,
+        M=m,
+        K=k,
+        stride=max(x.stride(0), k),
+        ROWS=config.rows,
+        BLOCK_K=config.k,
+        LONG_OFFSETS=needs_long_offsets(x),
+        num_warps=config.num_warps,
+        **arguments,
+    )
+
+
+def launch_partial_amax(config: RowConfig, x: torch.Tensor) -> torch.Tensor:
+    partials = x.new_empty(config.programs(len(x)), dtype=torch.int32)
+    launch_over_rows(partial_amax_kernel, config, x, partials=partials)
+    return partials
+
+
+def launch_quantize(
+    config: RowConfig, tensorwise: bool, x: torch.Tensor, data: torch.Tensor, scale: torch.Tensor
+) -> None:
+    """`x` is a matrix of contiguous rows; `data` and `scale` are contiguous."""
+    shared = {
+        "data": data,
+        "scale": scale,
+        "LIMIT": FP8_MAX[data.dtype],
+        "AVOID_ZEROS": config.avoid_zeros,
+    }
+    if not tensorwise:
+        launch_over_rows(quantize_rows_kernel, config, x, WHOLE_ROW=config.whole_row, **shared)
+        return
+    partials = launch_partial_amax(config, x)
+    launch_over_rows(
+        quantize_tensor_kernel,
+        config,
+        x,
+        partials=partials,
+        partial_count=len(partials),
+        PARTIALS=triton.next_power_of_2(config.max_programs),
+        **shared,
+    )

@@ -1,0 +1,94 @@
+"""Quantises a matrix and its transpose together, reading it once for maxima and once to cast."""
+
+import torch
+import triton
+import triton.language as tl
+
+from torch_fp8_ascend.kernels.config import RowConfig
+from torch_fp8_ascend.kernels.quantize import (
+    launch_partial_amax,
+    load_rows,
+    row_numbers,
+    scale_for,
+    store_rows,
+    to_fp8,
+)
+from torch_fp8_ascend.kernels.scales import load_scale, magnitude_bits
+from torch_fp8_ascend.scaling.formats import FP8_MAX
+from torch_fp8_ascend.scaling.sizes import cdiv, needs_long_offsets
+
+_SIDE = 64  # of a square tile, whose rows and columns are each two 32-byte blocks of FP8
+
+
+# fmt: off
+@triton.jit
+def tile_amax_kernel(
+    x: tl.tensor, row_partials: tl.tensor, column_partials: tl.tensor,
+    M: tl.tensor, K: tl.tensor, stride: tl.tensor, SIDE: tl.constexpr, LONG_OFFSETS: tl.constexpr,
+) -> None:
+    across = tl.cdiv(K, SIDE)
+    for tile in range(tl.program_id(0), tl.cdiv(M, SIDE) * across, tl.num_programs(0)):
+        m = row_numbers(tile // across * SIDE, SIDE, LONG_OFFSETS)
+        k = row_numbers(tile % across * SIDE, SIDE, LONG_OFFSETS)
+        bits = magnitude_bits(load_rows(x, m, k, M, K, stride))
+        tl.store(row_partials + tile % across * M + m, tl.max(bits, 1), m < M)
+        tl.store(column_partials + tile // across * K + k, tl.max(bits, 0), k < K)
+
+
+@triton.jit
+def scales_kernel(
+    partials: tl.tensor, scale: tl.tensor, parts: tl.tensor, count: tl.tensor,
+    SIDE: tl.constexpr, LIMIT: tl.constexpr,
+) -> None:
+    for first in range(tl.program_id(0) * SIDE, count, tl.num_programs(0) * SIDE):
+        index = first + tl.arange(0, SIDE)
+        largest = tl.zeros((SIDE, SIDE), tl.int32)
+        for part0 in range(0, parts, SIDE):
+            part = part0 + tl.arange(0, SIDE)[:, None]
+            mask = (part < parts) & (index[None, :] < count)
+            found = tl.load(partials + part * count + index[None, :], mask, 0)
+            largest = tl.maximum(largest, found)
+        tl.store(scale + index, scale_for(tl.max(largest, 0), LIMIT), index < count)
+
+
+@triton.jit
+def cast_both_kernel(
+    x: tl.tensor, data: tl.tensor, scale: tl.tensor, data_t: tl.tensor, scale_t: tl.tensor,
+    M: tl.tensor, K: tl.tensor, stride: tl.tensor, SIDE: tl.constexpr, LONG_OFFSETS: tl.constexpr,
+    RECIPE: tl.constexpr, LIMIT: tl.constexpr, AVOID_ZEROS: tl.constexpr,
+) -> None:
+    across = tl.cdiv(K, SIDE)
+    for tile in range(tl.program_id(0), tl.cdiv(M, SIDE) * across, tl.num_programs(0)):
+        m = row_numbers(tile // across * SIDE, SIDE, LONG_OFFSETS)
+        k = row_numbers(tile % across * SIDE, SIDE, LONG_OFFSETS)
+        values = load_rows(x, m, k, M, K, stride)
+        cast = to_fp8(values, load_scale(scale, m, M, RECIPE, 1), data, LIMIT, AVOID_ZEROS)
+        store_rows(data, cast, m, k, M, K)
+        if RECIPE == "rowwise":
+            cast = to_fp8(values, load_scale(scale_t, k, K, RECIPE, 0), data, LIMIT, AVOID_ZEROS)
+        store_rows(data_t, tl.trans(cast), k, m, K, M)
+# fmt: on
+
+
+def launch_quantize_with_transpose(
+    config: RowConfig, tensorwise: bool, x: torch.Tensor, *outputs: torch.Tensor
+) -> None:
+    """`outputs` are contiguous: data, scale, and the same two for the transpose."""
+    data, scale, data_t, scale_t = outputs
+    m, k = x.shape
+    grid = (min(config.max_programs, cdiv(m, _SIDE) * cdiv(k, _SIDE)),)
+    matrix = m, k, max(x.stride(0), k), _SIDE, needs_long_offsets(x)
+    if tensorwise:
+        by_row = by_column = launch_partial_amax(config, x)[:, None]
+    else:
+        by_row = x.new_empty((cdiv(k, _SIDE), m), dtype=torch.int32)
+        by_column = x.new_empty((cdiv(m, _SIDE), k), dtype=torch.int32)
+        tile_amax_kernel[grid](x, by_row, by_column, *matrix)
+    limit = FP8_MAX[data.dtype]
+    for partials, scales in ((by_row, scale), (by_column, scale_t)):
+        programs = min(config.max_programs, cdiv(scales.numel(), _SIDE))
+        scales_kernel[(programs,)](partials, scales, *partials.shape, _SIDE, limit)
+    recipe = "tensorwise" if tensorwise else "rowwise"
+    cast_both_kernel[grid](
+        x, data, scale, data_t, scale_t, *matrix, recipe, limit, config.avoid_zeros
+    )

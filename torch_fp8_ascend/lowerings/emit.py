@@ -1,0 +1,183 @@
+"""Writes expressions as Triton source, for the body of a template."""
+
+import contextlib
+import itertools
+import textwrap
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch._inductor.utils import triton_type
+
+from torch_fp8_ascend.lowerings.expressions import ROW_REDUCTIONS, Axes, Expr, walk
+from torch_fp8_ascend.scaling.formats import FP8_MAX
+
+_KEEP_NAN = "propagate_nan=tl.PropagateNan.ALL"
+# Division rounds correctly, as eager's does: an error of one ulp can change an FP8 code.
+POINTWISE = {
+    "abs": "tl.abs({0})",
+    "add": "{0} + {1}",
+    "ceil": "tl.ceil({0})",
+    "convert": "{0}",
+    "div": "tl.div_rn({0}, {1})",
+    "eq": "{0} == {1}",
+    "erf": "tl.erf({0})",
+    "exp": "libdevice.exp({0})",
+    "exp2": "tl.exp2({0})",
+    "floor": "tl.floor({0})",
+    "ge": "{0} >= {1}",
+    "gt": "{0} > {1}",
+    "le": "{0} <= {1}",
+    "log2": "tl.log2({0})",
+    "lt": "{0} < {1}",
+    "maximum": f"tl.maximum({{0}}, {{1}}, {_KEEP_NAN})",
+    "minimum": f"tl.minimum({{0}}, {{1}}, {_KEEP_NAN})",
+    "mul": "{0} * {1}",
+    "ne": "{0} != {1}",
+    "neg": "{0} * -1.0",
+    "rsqrt": "tl.rsqrt({0})",
+    "sigmoid": "tl.div_rn(1.0, 1.0 + libdevice.exp(-{0}))",
+    "sqrt": "tl.sqrt_rn({0})",
+    "sub": "{0} - {1}",
+    "tanh": "libdevice.tanh({0})",
+    "where": "tl.where({0}, {1}, {2})",
+}
+
+
+@dataclass(frozen=True)
+class Block:
+    """Source text for the block being computed. The template defines `K`."""
+
+    rows: str  # the row numbers, as a 2-D tensor
+    row_count: str
+    height: str
+    width: str  # along K
+    whole_row: bool = False
+    avoid_zeros: bool = False  # see `divide`
+
+
+class Emitter:
+    """Collects lines. A value lives only in the loop that computed it."""
+
+    def __init__(self, inputs: Mapping[Expr, str], block: Block, prefix: str) -> None:
+        self.inputs, self.block = inputs, block
+        self.known: dict[Expr, str] = {}
+        self._names = (f"{prefix}{number}" for number in itertools.count())
+        self._lines: list[str] = []
+        self._depth = 0
+        self._has_k = False
+
+    def take(self) -> str:
+        """The source written since the last call."""
+        lines, self._lines = self._lines, []
+        return "\n".join(lines)
+
+    def line(self, text: str) -> None:
+        self._lines.append(textwrap.indent(text, "    " * self._depth))
+
+    def prepare(self, *roots: Expr) -> None:
+        """Compute all that does not vary along K, so that a loop over K need not."""
+        for expr in walk(roots):
+            if Axes.K not in expr.axes:
+                self.value(expr)
+
+    @contextlib.contextmanager
+    def loop(self, header: str) -> Iterator[None]:
+        outer = dict(self.known), self._has_k
+        self.line(header)
+        self._depth += 1
+        yield
+        self._depth -= 1
+        self.known, self._has_k = outer
+
+    @contextlib.contextmanager
+    def over_k(self) -> Iterator[None]:
+        """Within this, `k` and `inside` describe one block along K."""
+        if self.block.whole_row:
+            if not self._has_k:
+                self.enter_block("0")
+            self._has_k = True
+            yield
+        else:
+            with self.loop(f"for k0 in range(0, K, {self.block.width}):"):
+                self.enter_block("k0")
+                yield
+
+    def enter_block(self, start: str) -> None:
+        self.line(f"k = {start} + tl.arange(0, {self.block.width})[None, :]")
+        self.line(f"inside = ({self.block.rows} < {self.block.row_count}) & (k < K)")
+
+    def value(self, expr: Expr) -> str:
+        """A name for the expression. Floats narrower than fp32 are held in fp32, except FP8."""
+        if expr not in self.known:
+            self.known[expr] = self._assign(self._source(expr))
+        return self.known[expr]
+
+    def _assign(self, source: str) -> str:
+        name = next(self._names)
+        self.line(f"{name} = {source}")
+        return name
+
+    def _source(self, expr: Expr) -> str:
+        if expr.op == "constant":
+            held = torch.float64 if expr.dtype == torch.float64 else torch.float32
+            return f'tl.full([], float("{expr.value!r}"), {triton_type(held)})'
+        if expr.op == "leaf":
+            return self._load(expr)
+        if expr.op in ROW_REDUCTIONS:
+            return self._reduce(expr)
+        if expr.op == "amax":  # the block holds every row, and rows past the end gave 0
+            bits = f"magnitude_bits({self.value(expr.args[0])})"
+            return f"tl.max({bits}, 0, keep_dims=True).to(tl.float32, bitcast=True)"
+        args = [self.value(arg) for arg in expr.args]
+        if expr.dtype == torch.float64 and expr.op == "div":
+            return "{} / {}".format(*args)  # div_rn takes fp32 only, and this rounds correctly
+        source = POINTWISE[expr.op].format(*args)
+        if expr.op == "div" and Axes.K in expr.args[0].axes:
+            source = "divide({}, {}, {})".format(*args, self.block.avoid_zeros)
+        if expr.dtype in FP8_MAX:
+            return f"saturate({source}, {FP8_MAX[expr.dtype]}).to({triton_type(expr.dtype)})"
+        if expr.dtype in (torch.bool, torch.float32, torch.float64) and expr.op != "convert":
+            return source
+        return _rounded(source, expr.dtype)
+
+    def _load(self, leaf: Expr) -> str:
+        name, rows, count = self.inputs[leaf], self.block.rows, self.block.row_count
+        address, mask = {
+            Axes.BOTH: (f'{rows} * {{{{stride("{name}", 0)}}}} + k', "inside"),
+            Axes.K: ("k", "k < K"),
+            Axes.ROWS: (rows, f"{rows} < {count}"),
+            # As a block: Ascend's scalar unit lacks most of the arithmetic.
+            Axes.NONE: ("tl.arange(0, 1)[None, :]", None),
+        }[leaf.axes]
+        masking = f", {mask}, 0.0" if mask else ""
+        return f"tl.load({name} + {address}{masking}).to(tl.float32)"
+
+    def _reduce(self, expr: Expr) -> str:
+        (operand,) = expr.args
+        is_max = expr.op == "row_amax"
+        self.prepare(operand)
+        if not self.block.whole_row:
+            shape = f"({self.block.height}, {self.block.width})"
+            total = self._assign(f"tl.zeros({shape}, {'tl.int32' if is_max else 'tl.float32'})")
+        with self.over_k():
+            term = f"tl.where(inside, {self.value(operand)}, 0.0)"
+            term = f"magnitude_bits({term})" if is_max else term
+            if self.block.whole_row:
+                total = term
+            else:
+                self.line(
+                    f"{total} = "
+                    + (f"tl.maximum({total}, {term})" if is_max else f"{total} + {term}")
+                )
+        if is_max:
+            return f"tl.max({total}, 1, keep_dims=True).to(tl.float32, bitcast=True)"
+        total = f"tl.sum({total}, 1, keep_dims=True)"
+        if expr.op == "row_mean":
+            total = f"tl.div_rn({total}, K.to(tl.float32))"
+        return _rounded(total, expr.dtype)
+
+
+def _rounded(source: str, dtype: torch.dtype) -> str:
+    widen = ".to(tl.float32)" if dtype in (torch.float16, torch.bfloat16) else ""
+    return f"({source}).to({triton_type(dtype)}){widen}"

@@ -1,0 +1,154 @@
+"""A quantisation chain read from the graph, and what taking it over would cost."""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._inductor import lowering
+from torch._inductor.utils import is_view
+from torch.fx import Node
+
+from torch_fp8_ascend.lowerings.epilogues import is_pointwise
+from torch_fp8_ascend.lowerings.expressions import Axes, Expr, find, walk
+from torch_fp8_ascend.lowerings.fusion.axes import Labels, Matrix
+from torch_fp8_ascend.lowerings.fusion.reader import RESHAPES, Reader, packet
+from torch_fp8_ascend.ops.schemas import BINDERS
+from torch_fp8_ascend.scaling.formats import WIDE_DTYPES
+
+aten = torch.ops.aten
+Root = tuple[Node, Labels]
+
+# Ops whose lowerings always leave their result in memory, besides those that have no lowering.
+_STORING = (aten.mm, aten.addmm, aten.bmm, aten.convolution, *(op.overloadpacket for op in BINDERS))
+_MAXIMA = (aten.amax, aten.max)
+
+
+@dataclass
+class Chain:
+    matrix: Matrix
+    roots: list[Expr]
+    interior: dict[Node, tuple[Labels, Expr]]
+
+    @property
+    def leaves(self) -> list[Expr]:
+        return find(self.roots, "leaf")
+
+    def has(self, *ops: str) -> bool:
+        return bool(find(self.roots, *ops))
+
+    def is_loadable(self) -> bool:
+        def loadable(node: Node, labels: Labels) -> bool:
+            value = node.meta["val"]
+            by_value = value.is_cpu and value.dim() == 0  # as Inductor passes these
+            return (
+                value.dtype in WIDE_DTYPES
+                and not by_value
+                and self.matrix.lies_in_rows(value, labels)
+            )
+
+        return all(loadable(*leaf.value) for leaf in self.leaves)
+
+    def launches_for_leaves(self) -> int:
+        """Kernels needed only to put leaves in memory, which stock Inductor might inline."""
+        sources = {viewed_node(leaf.value[0]) for leaf in self.leaves}
+        return sum(not is_stored(node) for node in sources)
+
+    def used_outside(self, besides: Callable[[Node], bool] = lambda user: False) -> list[Node]:
+        """Nodes that other code reads, and that it could not recompute from a leaf for nothing."""
+        return [
+            node
+            for node, (_, expr) in self.interior.items()
+            if not _is_free(expr)
+            and any(self._is_outside(user) and not besides(user) for user in node.users)
+        ]
+
+    def shares_a_pass(self) -> bool:
+        """Whether training's second amax or transposed copy is near: Inductor joins those."""
+        sources = [leaf.value[0] for leaf in self.leaves if leaf.axes == Axes.BOTH]
+        transposes = [
+            user for node in self.interior for user in node.users if packet(user) is aten.permute
+        ]
+        copies = [user for node in transposes for user in node.users if packet(user) is aten.clone]
+        return any(map(self._reaches_other_maximum, sources)) or any(map(self._is_outside, copies))
+
+    def work_per_element(self) -> int:
+        return sum(Axes.K in expr.axes for expr in walk(self.roots))
+
+    def _is_outside(self, user: Node) -> bool:
+        if isinstance(user.meta.get("val"), (tuple, list)) and user.op != "output" and user.users:
+            return any(item not in self.interior for item in user.users)
+        return user not in self.interior
+
+    def _reaches_other_maximum(self, node: Node) -> bool:
+        return any(
+            self._is_outside(user) if packet(user) in _MAXIMA else self._reaches_other_maximum(user)
+            for user in node.users
+            if packet(user)
+            in (*_MAXIMA, *RESHAPES, aten.permute, aten.abs, torch.ops.prims.convert_element_type)
+        )
+
+
+def read_chain(
+    matrix: Matrix, roots: Sequence[Root], to_cut: Callable[[Chain], Sequence[Node]]
+) -> Chain:
+    """Reads back from the roots, and again while `to_cut` names nodes that must become leaves."""
+    cuts: set[Node] = set()
+    while True:
+        reader = Reader(matrix, roots[0][0].meta["val"].device, cuts)
+        exprs = [reader.read(*root) for root in roots]
+        chain = Chain(matrix, exprs, reader.interior([node for node, _ in roots], exprs))
+        more = set(to_cut(chain)) - cuts
+        if not more:
+            return chain
+        cuts |= more
+
+
+def is_stored(node: Node) -> bool:
+    """Whether the result is in memory whatever we do."""
+    if node.op != "call_function" or any(user.op == "output" for user in node.users):
+        return True
+    if (
+        is_gemm(node)
+        or packet(node) in _STORING
+        or hasattr(node.target, "_inductor_lowering_function")
+    ):
+        return True
+    return node.target in lowering.fallbacks or node.target not in lowering.lowerings
+
+
+def is_gemm(node: Node) -> bool:
+    return node.target in BINDERS or "fp8_ascend_gemm" in node.meta
+
+
+def follows_gemm(node: Node) -> bool:
+    """Whether only reshapes and pointwise ops lie between a GEMM and this node."""
+    seen, pending = set(), [node]
+    while pending:
+        node = pending.pop()
+        if is_gemm(node):
+            return True
+        if node not in seen and (packet(node) in RESHAPES or _is_pointwise(node.target)):
+            seen.add(node)
+            pending.extend(node.all_input_nodes)
+    return False
+
+
+def _is_pointwise(op: Any) -> bool:
+    return isinstance(op, torch._ops.OpOverload) and is_pointwise(op)
+
+
+def viewed_node(node: Node) -> Node:
+    """The node whose memory this one looks at."""
+    while node.target is operator.getitem or (
+        isinstance(node.target, torch._ops.OpOverload) and is_view(node.target)
+    ):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def _is_free(expr: Expr) -> bool:
+    while expr.op in ("abs", "convert") and expr.dtype.itemsize > 1:
+        expr = expr.args[0]
+    return expr.op in ("leaf", "constant")

@@ -1,0 +1,168 @@
+"""Moves work into a GEMM: the arithmetic on its scales, and at decode sizes all of A's chain."""
+
+from collections.abc import Container
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint, statically_known_true
+
+from torch_fp8_ascend.lowerings.expressions import REDUCTIONS, ROW_REDUCTIONS, Axes, find
+from torch_fp8_ascend.lowerings.fusion import chains, rewriting
+from torch_fp8_ascend.lowerings.fusion.axes import Matrix, equal
+from torch_fp8_ascend.lowerings.fusion.chains import Chain, Root
+from torch_fp8_ascend.lowerings.scaled_mm import lower_gemm
+from torch_fp8_ascend.lowerings.sources import Sources
+from torch_fp8_ascend.ops import record
+from torch_fp8_ascend.ops.schemas import BINDERS
+from torch_fp8_ascend.scaling.call import Call
+from torch_fp8_ascend.scaling.describe import Gemm
+from torch_fp8_ascend.scaling.sizes import holds
+from torch_fp8_ascend.targets.target import DECODE_ROWS, Target
+
+# Loaded matrices and reductions. Each takes a block of UB beside the GEMM's own.
+_MAX_INLINE_BLOCKS = 5
+
+
+@dataclass
+class Site:
+    """A GEMM node that will become a template."""
+
+    node: Node
+    gemm: Gemm
+    target: Target
+
+    @property
+    def call(self) -> Call[Node]:
+        return BINDERS[self.node.target](*self.node.args, **self.node.kwargs)  # type: ignore[index]
+
+    def side(self, name: str) -> tuple[Matrix, Root, Root]:
+        """An operand's sizes, and its data and scale as the roots of a chain."""
+        call, gemm = self.call, self.gemm
+        rows, operand, data, scaling = (
+            (gemm.m, gemm.a, call.a, call.scaling_a)
+            if name == "a"
+            else (gemm.n, gemm.b, call.b, call.scaling_b)
+        )
+        matrix, (scale,) = Matrix(rows, gemm.k), scaling.tensors
+        labels = (Axes.ROWS, Axes.K) if operand.k_dim == 1 else (Axes.K, Axes.ROWS)
+        scale_shape = scale.meta["val"].shape
+        return (
+            matrix,
+            (data, matrix.checked(data.meta["val"].shape, labels)),
+            (scale, matrix.checked(scale_shape, [Axes.ROWS] * len(scale_shape))),
+        )
+
+
+def is_cast(chain: Chain) -> bool:
+    return chain.roots[0].op == "convert" and Axes.K in chain.roots[0].axes and chain.is_loadable()
+
+
+def inline_chain(site: Site, decode_gemms: Container[Node]) -> Chain | None:
+    """A's chain, if this GEMM should compute it for itself. Other decode GEMMs may share it."""
+
+    def to_cut(chain: Chain) -> list[Node]:
+        shared = set(chain.used_outside(besides=decode_gemms.__contains__))
+        return [
+            node
+            for node, (_, expr) in chain.interior.items()
+            if not find([expr], *REDUCTIONS)
+            and expr.dtype.itemsize > 1
+            and (node in shared or _ends_an_epilogue(node, chain))
+        ]
+
+    matrix, *roots = site.side("a")
+    chain = chains.read_chain(matrix, roots, to_cut)
+    if not is_cast(chain) or chain.used_outside(besides=decode_gemms.__contains__):
+        return None
+    blocks = sum(Axes.K in leaf.axes for leaf in chain.leaves) + len(
+        find(chain.roots, *ROW_REDUCTIONS)
+    )
+    if (
+        chain.launches_for_leaves() > 1
+        or blocks > _MAX_INLINE_BLOCKS
+        or not _is_decode(site.gemm.m)
+    ):
+        return None
+    rows = 1 if equal(site.gemm.m, 1) else DECODE_ROWS
+    k = _hint(site.gemm.k)
+    return (
+        chain if rows * k * chain.work_per_element() <= site.target.inline_quantize_limit else None
+    )
+
+
+def _hint(size: Any) -> int:
+    return size if isinstance(size, int) else size.node.hint or 0
+
+
+def _is_decode(m: Any) -> bool:
+    """A dynamic M gains one guard, unless that could contradict a range that the user declared."""
+    if isinstance(m, torch.SymInt) and has_declared_ranges():
+        return statically_known_true(m <= DECODE_ROWS)
+    return holds(m <= DECODE_ROWS)
+
+
+def has_declared_ranges() -> bool:
+    """Whether the graph being compiled has a size marked dynamic with a minimum or maximum."""
+    context = torch._guards.TracingContext.try_get()
+    shape_env = context.fake_mode.shape_env if context and context.fake_mode else None
+    return any(
+        isinstance(declared, StrictMinMaxConstraint)
+        for tracked in getattr(shape_env, "tracked_fakes", None) or ()
+        for declared in getattr(tracked.symbolic_context, "constraint_sizes", ())
+    )
+
+
+def _ends_an_epilogue(node: Node, chain: Chain) -> bool:
+    """An activation is cheaper once, in the GEMM before, than in every program of this one."""
+    takes_magnitude = any(
+        chain.interior[user][1].op == "abs" for user in node.users if user in chain.interior
+    )
+    return takes_magnitude and chain.interior[node][1].op != "leaf" and chains.follows_gemm(node)
+
+
+def scale_chain(site: Site, side: str) -> Chain:
+    """The pointwise work that only this scale needs. At the least, the scale itself as a leaf."""
+    matrix, _, root = site.side(side)
+
+    def to_cut(chain: Chain) -> list[Node]:
+        reductions = [node for node, (_, x) in chain.interior.items() if x.op in REDUCTIONS]
+        return [*chain.used_outside(besides=chains.is_gemm), *reductions]
+
+    chain = chains.read_chain(matrix, [root], to_cut)
+    if chain.is_loadable() and chain.launches_for_leaves() == 0:
+        return chain
+    return chains.read_chain(matrix, [root], lambda chain: [root[0]])
+
+
+def fuse(site: Site, inline: Chain | None) -> None:
+    """Replace the GEMM by a node that takes the leaves of its chains."""
+    node, gemm, target, call = site.node, site.gemm, site.target, site.call
+    side_a, side_b = inline or scale_chain(site, "a"), scale_chain(site, "b")
+    leaves, op = [*side_a.leaves, *side_b.leaves], node.target
+
+    def fused_scaled_mm(a: Any, b: Any, bias: Any, scale_result: Any, *tensors: Any) -> Any:
+        sources = Sources(
+            a=side_a.roots[0] if inline else rewriting.with_traced_strides(a, 0),
+            b=rewriting.with_traced_strides(b, 1),
+            scale_a=side_a.roots[-1],
+            scale_b=side_b.roots[0],
+            leaves=rewriting.load_leaves(leaves, tensors),
+            bias=bias,
+            scale_result=scale_result,
+        )
+        return lower_gemm(op, gemm, target, sources)
+
+    args = None if inline else call.a, call.b, call.bias, call.scale_result
+    fused = rewriting.insert_lowering(
+        node, fused_scaled_mm, [*args, *(leaf.value[0] for leaf in leaves)], node.meta["val"]
+    )
+    fused.meta.update(
+        fp8_ascend_gemm=True, original_aten=op
+    )  # Inductor names kernels by the latter
+    node.replace_all_uses_with(fused)
+    node.graph.erase_node(node)
+    if inline:
+        joined = "amax, scale and cast" if inline.has(*REDUCTIONS) else "a cast with a given scale"
+        record.note(op, gemm.recipe, "fusion", f"{joined} joined the GEMM")

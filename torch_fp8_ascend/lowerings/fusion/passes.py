@@ -1,0 +1,61 @@
+"""Runs the fusions, in order."""
+
+import os
+
+import torch
+from torch._inductor.pattern_matcher import PatternMatcherPass
+
+from torch_fp8_ascend import targets
+from torch_fp8_ascend.lowerings.fusion import float64, gelu, gemms, quantizers
+from torch_fp8_ascend.lowerings.fusion.axes import equal
+from torch_fp8_ascend.lowerings.fusion.gemms import Site
+from torch_fp8_ascend.lowerings.scaled_mm import fake_call, why_not_template
+from torch_fp8_ascend.ops import overrides, record
+from torch_fp8_ascend.ops.schemas import BINDERS
+from torch_fp8_ascend.scaling.describe import describe
+
+
+def is_on() -> bool:
+    return os.environ.get("TORCH_FP8_ASCEND_FUSION", "1") != "0"
+
+
+class FusionPass(PatternMatcherPass):
+    """Joins Inductor's list of pattern passes, and so leaves the custom-pass options free."""
+
+    def apply(self, gm: torch.fx.GraphModule | torch.fx.Graph) -> int:
+        graph = gm.graph if isinstance(gm, torch.fx.GraphModule) else gm
+        sites = _sites(graph) if is_on() else []
+        if not sites:
+            return 0
+        for step, what in ((float64.remove, "float64 scale"), (gelu.expand, "GELU")):
+            if count := step(graph):
+                record.note("graph", "", "fusion", f"rewrote {count} {what} in fp32 pointwise ops")
+        graph.eliminate_dead_code()
+
+        # Decode GEMMs may share a chain, so all are read before any is replaced.
+        nodes = {site.node for site in sites}
+        inline = [gemms.inline_chain(site, nodes) for site in sites]
+        nodes = {site.node for site, chain in zip(sites, inline, strict=True) if chain}
+        quantizers.fuse(
+            [
+                (site, side)
+                for site in sites
+                for side in "ab"
+                if side == "b" or site.node not in nodes
+            ]
+        )
+        for site in sites:
+            gemms.fuse(site, gemms.inline_chain(site, nodes) if site.node in nodes else None)
+        graph.eliminate_dead_code()
+        return len(sites)
+
+
+def _sites(graph: torch.fx.Graph) -> list[Site]:
+    sites = []
+    for node in graph.nodes:
+        if node.target in BINDERS and overrides.is_installed(node.meta["val"].device.type):
+            call = fake_call(node)
+            gemm, target = describe(call), targets.target_for(call.a.device)
+            if gemm and target and not why_not_template(call, gemm) and not equal(gemm.k, 1):
+                sites.append(Site(node, gemm, target))
+    return sites

@@ -1,0 +1,65 @@
+"""Edits to the graph that the fusions share."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._inductor import ir, lowering
+from torch._inductor.virtualized import V
+from torch.fx import Node
+
+from torch_fp8_ascend.lowerings import layouts
+from torch_fp8_ascend.lowerings.expressions import Axes, Expr
+from torch_fp8_ascend.lowerings.fusion.axes import Labels, rows_then_k
+from torch_fp8_ascend.lowerings.fusion.chains import viewed_node
+
+
+def insert_op(before: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(op, args, kwargs)
+    values = torch.fx.map_arg((args, kwargs), lambda arg: arg.meta["val"])
+    with V.fake_mode:
+        node.meta["val"] = op(*values[0], **values[1])
+    return node
+
+
+def insert_lowering(
+    before: Node, lower: Callable[..., Any], args: Sequence[Any], value: Any
+) -> Node:
+    """A node that Inductor lowers by calling `lower`, with no entry in its tables."""
+    lower._inductor_lowering_function = True  # type: ignore[attr-defined]
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(lower, tuple(args))
+    node.meta["val"] = value
+    return node
+
+
+def with_traced_strides(operand: ir.TensorBox, position: int) -> ir.IRNode:
+    """Inductor drops a `.contiguous()`, and counts on a GEMM to ask for the layout that it gave."""
+    node: Any = V.graph.current_node.args[position]
+    if "fp8_ascend_quantize" in viewed_node(node).meta:  # K is contiguous, which is the best
+        return operand
+    order = ir.get_stride_order(node.meta["val"].stride(), V.graph.sizevars.shape_env)
+    return ir.ExternKernel.require_stride_order(operand, order)
+
+
+def load_leaves(leaves: Sequence[Expr], tensors: Sequence[ir.TensorBox]) -> dict[Expr, ir.IRNode]:
+    """Each leaf in memory, as a matrix of contiguous rows or as a vector."""
+    loaded = {}
+    for leaf, tensor in zip(leaves, tensors, strict=True):
+        if Axes.K in leaf.axes:
+            k_last = lowering.permute(tensor, rows_then_k(leaf.value[1]))
+            loaded[leaf] = layouts.contiguous_rows(
+                lowering.view(k_last, [-1, k_last.get_size()[-1]])
+            )
+        else:
+            loaded[leaf] = layouts.vector(tensor)
+    return loaded
+
+
+def as_node_shape(matrix: ir.TensorBox, node: Node, labels: Labels) -> ir.TensorBox:
+    order = rows_then_k(labels)
+    shape = [layouts.as_sympy(node.meta["val"].shape[dim]) for dim in order]
+    return lowering.permute(
+        lowering.view(matrix, shape), [order.index(d) for d in range(len(order))]
+    )

@@ -1,0 +1,124 @@
+"""The GEMM as an Inductor template: the eager kernel's main loop around Inductor's store."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor import ir
+from torch._inductor.runtime.runtime_utils import next_power_of_2
+from torch._inductor.select_algorithm import SymbolicGridFn, autotune_select_algorithm
+from torch._inductor.utils import triton_type
+
+from torch_fp8_ascend.kernels.config import GemmConfig
+from torch_fp8_ascend.lowerings import epilogues
+from torch_fp8_ascend.lowerings.emit import Block, Emitter
+from torch_fp8_ascend.lowerings.expressions import Expr
+from torch_fp8_ascend.lowerings.sources import Sources
+from torch_fp8_ascend.lowerings.template import build_template
+from torch_fp8_ascend.scaling.formats import FP8_MAX
+from torch_fp8_ascend.targets.target import VectorUnit
+
+Size = Callable[..., int]
+
+
+@SymbolicGridFn
+def _grid(
+    rows: int, n: int, meta: dict[str, int], *, cdiv: Size, min: Size
+) -> tuple[int, int, int]:
+    tiles = cdiv(rows, meta["SPLITS"] * meta["BLOCK_M"]) * cdiv(n, meta["BLOCK_N"])
+    return min(meta["MAX_PROGRAMS"], tiles), meta["SPLITS"], 1
+
+
+@SymbolicGridFn
+def _column_grid(m: int, n: int, meta: dict[str, int], *, cdiv: Size) -> tuple[int, int, int]:
+    return cdiv(n, meta["BLOCK_N"]), 1, 1
+
+
+def render_gemm(
+    sources: Sources, configs: Sequence[GemmConfig], layout: ir.Layout, unit: VectorUnit
+) -> ir.TensorBox:
+    """The GEMM's output. Given several configs, Inductor times them and keeps the fastest."""
+    names = {leaf: f"in{number}" for number, leaf in enumerate(sources.leaves)}
+    inputs = {"A": sources.a, "B": sources.b} | {names[x]: y for x, y in sources.leaves.items()}
+    finish: dict[str, Any] = {"bias": sources.bias, "scale_result": sources.scale_result}
+    (m, n), config = layout.size, configs[0]
+    macros = _macros(sources, names, 1 if m == 1 else config.tile.m, unit)
+    if config.splits == 1:
+        return _select("gemm", _grid, inputs | finish, macros, layout, configs)
+
+    parts = ir.FixedLayout(layout.device, torch.float32, [config.splits * m, n])
+    partials = _select("gemm", _grid, inputs, macros, parts, configs)
+    epilogues.bound(partials, 0)
+    inputs = {"partials": ir.ExternKernel.realize_input(partials), **finish}
+    return _select("sum_splits", _column_grid, inputs, {}, layout, configs, PARTS=config.splits)
+
+
+def _macros(
+    sources: Sources, names: Mapping[Expr, str], rows: int, unit: VectorUnit
+) -> dict[str, str]:
+    macros = {}
+    if isinstance(sources.a, Expr):
+        k = sympy.sympify(sources.b.get_size()[1])
+        width = min(
+            unit.scan_block // rows, next_power_of_2(max(int(k), 32)) if k.is_number else math.inf
+        )
+        block = Block("rows", "M", str(rows), str(width), avoid_zeros=unit.slow_zero_division)
+        side_a = Emitter(names, block, "a")
+        side_a.line(f"rows = tl.arange(0, {rows})[:, None].to(INDEX_DTYPE)")
+        side_a.prepare(sources.a, sources.scale_a)
+        scale_a = side_a.value(sources.scale_a)
+        macros["a_rows"] = side_a.take()
+        side_a.block = dataclasses.replace(block, width="BLOCK_K")
+        side_a.enter_block("k0")
+        # Past K, a padding zero could have become NaN. A lone row is quantised once, then repeated.
+        values = f"tl.where(k < K, {side_a.value(sources.a.args[0])}, 0.0)"
+        values = (
+            f"tl.broadcast_to(saturate({values}, {FP8_MAX[sources.a.dtype]}), (BLOCK_M, BLOCK_K))"
+        )
+        side_a.line(f"x = {values}.to({triton_type(sources.a.dtype)})")
+        macros["a_block"] = side_a.take()
+    else:
+        side_a = Emitter(names, Block("m[:, None]", "M", "BLOCK_M", ""), "a")
+        scale_a = side_a.value(sources.scale_a)
+    side_b = Emitter(names, Block("n[None, :]", "N", "BLOCK_N", ""), "b")
+    side_b.line(f"acc = acc * {scale_a} * {side_b.value(sources.scale_b)}")
+    return macros | {"apply_scales": f"{side_a.take()}\n{side_b.take()}".strip()}
+
+
+def _select(
+    name: str,
+    grid: Any,
+    candidates: Mapping[str, object],
+    macros: Mapping[str, str],
+    layout: ir.Layout,
+    configs: Sequence[GemmConfig],
+    **more: object,
+) -> ir.TensorBox:
+    inputs = {key: node for key, node in candidates.items() if isinstance(node, ir.IRNode)}
+    template = build_template(name, grid, {"inputs": list(inputs)}, macros)
+    choices: list[Any] = []
+    for config in configs:
+        switches: dict[str, Any] = {
+            key: f'"{value}"' if isinstance(value, str) else value  # pasted in as source text
+            for key, value in (config.constexprs() | more).items()
+        }
+        choice = template.generate(
+            input_nodes=tuple(inputs.values()),
+            layout=layout,
+            num_stages=config.tile.num_stages,
+            num_warps=config.tile.num_warps,
+            MAX_PROGRAMS=config.max_programs,
+            OUT_DTYPE=triton_type(layout.dtype),
+            SATURATE_AT=FP8_MAX.get(layout.dtype),
+            **switches,
+        )
+        choices.append(choice)
+    if len(choices) == 1:
+        return choices[0].output_node()
+    selected = autotune_select_algorithm(
+        template.name, choices, list(inputs.values()), layout, return_multi_template=False
+    )
+    return selected[0] if isinstance(selected, tuple) else selected  # torch 2.11 gives no tuple

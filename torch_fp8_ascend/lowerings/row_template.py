@@ -1,0 +1,158 @@
+"""Expressions over the rows of a matrix as an Inductor template, with any number of outputs."""
+
+import contextlib
+import textwrap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor import ir, lowering
+from torch._inductor.select_algorithm import SymbolicGridFn
+from torch._inductor.utils import triton_type
+
+from torch_fp8_ascend.kernels.config import RowConfig
+from torch_fp8_ascend.lowerings import epilogues
+from torch_fp8_ascend.lowerings.emit import Block, Emitter
+from torch_fp8_ascend.lowerings.expressions import ROW_REDUCTIONS, Axes, Expr, find
+from torch_fp8_ascend.lowerings.template import build_template
+from torch_fp8_ascend.targets.plan import plan_rows
+from torch_fp8_ascend.targets.target import Target
+
+Size = Callable[..., int]
+
+# Up to this many elements, every program finds a tensorwise amax for itself, which saves a launch.
+_SMALL_MATRIX = 32768
+_OWN_ROWS = "tl.program_id(0) * ROWS, M, tl.num_programs(0) * ROWS"
+
+
+@SymbolicGridFn
+def _grid(m: int, k: int, meta: dict[str, int], *, cdiv: Size, min: Size) -> tuple[int, int, int]:
+    return min(meta["MAX_PROGRAMS"], cdiv(m, meta["ROWS"])), 1, 1
+
+
+def render_rows(
+    target: Target,
+    m: sympy.Expr,
+    k: sympy.Expr,
+    outputs: Sequence[Expr],
+    leaves: Mapping[Expr, ir.IRNode],
+) -> list[ir.TensorBox]:
+    """Each output as an (M or 1, K or 1) matrix."""
+    amax = find(outputs, "amax")
+    # As Ascend's compiler reports it: a reduction holds two blocks, and the arithmetic one.
+    matrices = sum(Axes.K in expr.axes for expr in (*leaves, *outputs))
+    blocks = matrices + 2 * len(find(outputs, *ROW_REDUCTIONS)) + 1
+    config = plan_rows(target, int(k) if k.is_number else None, bool(amax), blocks)
+    kernel = _Kernel(config, m, k, leaves, roots=outputs)
+    if amax:
+        kernel.emit.line(
+            f"amax = {_amax_bits(kernel, amax[0], leaves)}.to(tl.float32, bitcast=True)"
+        )
+        kernel.emit.known[amax[0]] = "amax"
+    return _store_outputs(kernel, outputs)
+
+
+class _Kernel:
+    def __init__(
+        self,
+        config: RowConfig,
+        m: sympy.Expr,
+        k: sympy.Expr,
+        leaves: Mapping[Expr, ir.IRNode],
+        roots: Sequence[Expr],
+    ) -> None:
+        self.config, self.m, self.k = config, m, k
+        names = {leaf: f"in{number}" for number, leaf in enumerate(find(roots, "leaf"))}
+        self.inputs = {name: leaves[leaf] for leaf, name in names.items()}
+        self.emit = Emitter(
+            names, Block("rows", "M", "ROWS", "BLOCK_K", config.whole_row, config.avoid_zeros), "v"
+        )
+        self.device = next(iter(self.inputs.values())).get_device_or_error()
+
+    def render(self, layout: ir.Layout, written: list[ir.IRNode]) -> ir.TensorBox:
+        variables = {"inputs": list(self.inputs)}
+        macros = {"body": textwrap.indent(self.emit.take(), "    ")}
+        choice: Any = build_template("rows", _grid, variables, macros).generate(
+            input_nodes=tuple(self.inputs.values()),
+            layout=layout,
+            mutated_inputs=written or None,
+            call_sizes=[self.m, self.k],
+            num_stages=2,
+            num_warps=self.config.num_warps,
+            ROWS=self.config.rows,
+            BLOCK_K=self.config.k,
+            MAX_PROGRAMS=self.config.max_programs,
+        )
+        output = choice.output_node()
+        epilogues.bound(output, 0)
+        return output
+
+
+def _amax_bits(kernel: _Kernel, amax: Expr, leaves: Mapping[Expr, ir.IRNode]) -> str:
+    """Source text for the largest magnitude of all, as integer bits."""
+    config, size = kernel.config, kernel.m * kernel.k
+    if size.is_number and size <= _SMALL_MATRIX:
+        _scan_rows(kernel.emit, amax, "0, M, ROWS")
+        return "tl.max(largest, 0, keep_dims=True)"
+
+    first = _Kernel(config, kernel.m, kernel.k, leaves, roots=[amax])
+    _scan_rows(first.emit, amax, _OWN_ROWS)
+    first.emit.line("partial = tl.max(largest, 0)\nprogram = tl.program_id(0) + tl.arange(0, 1)")
+    first.emit.line('{{store_output(("program",), "partial", "program >= 0", val_shape=("1",))}}')
+    partials = first.render(ir.FixedLayout(kernel.device, torch.int32, [config.max_programs]), [])
+    kernel.inputs["partials"] = ir.ExternKernel.realize_input(partials)
+    width = 1 << (config.max_programs - 1).bit_length()
+    return f"largest_partial(partials, tl.num_programs(0), {width})"
+
+
+def _scan_rows(emit: Emitter, amax: Expr, bounds: str) -> None:
+    emit.line("largest = tl.zeros((ROWS, 1), tl.int32)")
+    with _over_rows(emit, bounds):
+        emit.line(f"largest = tl.maximum(largest, magnitude_bits({emit.value(amax.args[0])}))")
+
+
+@contextlib.contextmanager
+def _over_rows(emit: Emitter, bounds: str) -> Iterator[None]:
+    with emit.loop(f"for m0 in range({bounds}):"):
+        emit.line("rows = (m0 + tl.arange(0, ROWS)[:, None]).to(INDEX_DTYPE)")
+        yield
+
+
+def _store_outputs(kernel: _Kernel, outputs: Sequence[Expr]) -> list[ir.TensorBox]:
+    """A template returns one tensor, so the FP8 data is that one and the rest are written to."""
+    emit = kernel.emit
+    main = next(i for i, x in enumerate(outputs) if x.dtype.itemsize == 1 and Axes.K in x.axes)
+    results: dict[int, Any] = {}
+    for i, expr in enumerate(outputs):
+        if i != main:
+            size = [
+                kernel.m if Axes.ROWS in expr.axes else 1,
+                kernel.k if Axes.K in expr.axes else 1,
+            ]
+            results[i] = lowering.empty_strided(size, None, dtype=expr.dtype, device=kernel.device)
+            kernel.inputs[f"out{i}"] = ir.ExternKernel.realize_input(results[i])
+    written = [kernel.inputs[f"out{i}"] for i in results]
+
+    def store(i: int, address: str, mask: str) -> None:
+        value = f"{emit.value(outputs[i])}.to({triton_type(outputs[i].dtype)})"
+        emit.line(f"tl.store(out{i} + {address}, {value}, {mask})")
+
+    with _over_rows(emit, _OWN_ROWS):
+        emit.prepare(*outputs)
+        for i in results:
+            if Axes.K not in outputs[i].axes:
+                store(i, "rows", "rows < M" if outputs[i].axes else "rows < 1")
+        with emit.over_k():
+            for i in results:
+                if Axes.K in outputs[i].axes:
+                    store(i, "rows * K + k", "inside")
+            indent = 8 if kernel.config.whole_row else 12
+            emit.line(f"data = {emit.value(outputs[main])}\nidx_m = rows\nidx_n = k")
+            emit.line(
+                f'{{{{store_output(("idx_m", "idx_n"), "data", "inside", indent_width={indent}, '
+                'val_shape=("ROWS", "BLOCK_K"))}}'
+            )
+    layout = ir.FixedLayout(kernel.device, outputs[main].dtype, [kernel.m, kernel.k])
+    results[main] = kernel.render(layout, written)
+    return [results[i] for i in range(len(outputs))]

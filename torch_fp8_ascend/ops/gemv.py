@@ -1,0 +1,55 @@
+"""FBGEMM's two decode ops, on the GEMM kernel and so with no limit on M, N or K."""
+
+import torch
+
+from torch_fp8_ascend import targets
+from torch_fp8_ascend.ops.layouts import as_rows
+from torch_fp8_ascend.ops.library import define
+from torch_fp8_ascend.ops.scaled_mm import scaled_mm
+from torch_fp8_ascend.scaling.call import Call, Scaling
+from torch_fp8_ascend.scaling.gemv import describe_gemv
+
+
+def fp8fp8bf16_fast_gemv(
+    x: torch.Tensor, w: torch.Tensor, x_scale: torch.Tensor, w_scale: torch.Tensor
+) -> torch.Tensor:
+    """(x * x_scale) @ (w * w_scale).T in bf16, for FP8 x of (..., K) and FP8 w of (N, K).
+
+    Each scale is fp32, with one element or one for each row.
+    """
+    return torch.ops.fp8_ascend.fp8fp8bf16_fast_gemv.default(x, w, x_scale, w_scale)
+
+
+def bf16fp8bf16_fast_gemv(x: torch.Tensor, w: torch.Tensor, w_scale: torch.Tensor) -> torch.Tensor:
+    """x @ (w * w_scale).T in bf16, for bf16 x of (..., K) and FP8 w of (N, K)."""
+    return torch.ops.fp8_ascend.bf16fp8bf16_fast_gemv.default(x, w, w_scale)
+
+
+def _gemv(
+    x: torch.Tensor, w: torch.Tensor, x_scale: torch.Tensor | None, w_scale: torch.Tensor
+) -> torch.Tensor:
+    gemm = describe_gemv(x, w, x_scale, w_scale)
+    scalings = Scaling([] if x_scale is None else [x_scale]), Scaling([w_scale])
+    call = Call(as_rows(x), w, *scalings, None, None, gemm.out_dtype, (1, 1), gemm.fast_accum)
+    op = f"fp8_ascend.{'bf16' if x_scale is None else 'fp8'}fp8bf16_fast_gemv"
+    out = scaled_mm(op, call, gemm, targets.require_target(x.device), out=None)
+    return out.view(*x.shape[:-1], gemm.n)
+
+
+def _fake(
+    x: torch.Tensor, w: torch.Tensor, x_scale: torch.Tensor | None, w_scale: torch.Tensor
+) -> torch.Tensor:
+    gemm = describe_gemv(x, w, x_scale, w_scale)
+    return x.new_empty((*x.shape[:-1], gemm.n), dtype=gemm.out_dtype)
+
+
+define(
+    "fp8fp8bf16_fast_gemv(Tensor x, Tensor w, Tensor x_scale, Tensor w_scale) -> Tensor",
+    _gemv,
+    _fake,
+)
+define(
+    "bf16fp8bf16_fast_gemv(Tensor x, Tensor w, Tensor w_scale) -> Tensor",
+    lambda x, w, w_scale: _gemv(x, w, None, w_scale),
+    lambda x, w, w_scale: _fake(x, w, None, w_scale),
+)

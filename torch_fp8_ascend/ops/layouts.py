@@ -1,0 +1,52 @@
+"""Brings tensors into the layouts that the kernels read and write."""
+
+import contextlib
+
+import torch
+
+from torch_fp8_ascend.ops.npu_format import plain_format
+from torch_fp8_ascend.scaling.formats import FP8_DTYPES
+from torch_fp8_ascend.scaling.sizes import contiguous_dim
+
+
+def rows_by_k(operand: torch.Tensor, k_dim: int) -> tuple[torch.Tensor, bool]:
+    """The operand as (rows, K) with one dimension contiguous, and whether that one is K."""
+    operand = plain_format(operand)
+    if k_dim == 0:
+        operand = operand.t()
+    inner = contiguous_dim(operand.shape, operand.stride(), preferred=1)
+    if inner is None:
+        return copyable(operand).contiguous().view(operand.dtype), True
+    return operand, inner == 1
+
+
+def as_rows(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor of any rank as a matrix of contiguous rows, which run along its last dimension."""
+    shape = tensor.shape[:-1].numel(), tensor.shape[-1:].numel()
+    matrix = copyable(plain_format(tensor)).reshape(shape)
+    if contiguous_dim(shape, matrix.stride(), preferred=1) != 1:
+        matrix = matrix.contiguous()
+    return matrix.view(tensor.dtype)
+
+
+def vector(tensor: torch.Tensor) -> torch.Tensor:
+    return plain_format(tensor).contiguous()
+
+
+def copyable(tensor: torch.Tensor) -> torch.Tensor:
+    """FP8 as bytes, since not every NPU can copy an FP8 dtype."""
+    return tensor.view(torch.uint8) if tensor.dtype in FP8_DTYPES else tensor
+
+
+def copy_into(out: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+    if out.shape != result.shape:
+        out.resize_(result.shape)
+    copyable(out).copy_(copyable(result))
+    return out
+
+
+def on_device_of(tensor: torch.Tensor) -> contextlib.AbstractContextManager[object]:
+    """Triton launches on the current device, whichever one its arguments are on."""
+    if tensor.is_cpu:
+        return contextlib.nullcontext()
+    return torch.get_device_module(tensor.device.type).device(tensor.device.index)
