@@ -6,6 +6,7 @@ import torch
 
 from tests.devices import DEVICE, launches
 from torch_fp8_ascend.lowerings.interpreted import interpreted_inductor
+from torch_fp8_ascend.lowerings.launches import compile_and_list_launches
 
 
 def compiled(function, **options):
@@ -20,7 +21,7 @@ def compiled(function, **options):
 
 
 def run_compiled(function, *args, **options):
-    """The result, and each kernel's kind: "template", "eager" or Inductor's "poi", "red", "per"."""
+    """The result, and each kernel: "template", "eager", or Inductor's "poi", "red", "per"."""
     optimised = compiled(function, **options)
     with launches() as names:
         result = optimised(*args)
@@ -30,3 +31,11 @@ def run_compiled(function, *args, **options):
 def kinds(names):
     short = [name.split("_")[1] if name.startswith("triton_") else "eager" for name in names]
     return ["template" if kind == "tem" else kind for kind in short]
+
+
+def count_launches(function, *args):
+    """The result, and how many kernels it takes, vendor and library ones included."""
+    torch._dynamo.reset()
+    with interpreted_inductor() if DEVICE == "cpu" else contextlib.nullcontext():
+        result, names = compile_and_list_launches(function, *args)
+    return result, len(names)

@@ -27,6 +27,7 @@ def enabled():
 
 def pytest_collection_modifyitems(config, items):
     """Tests for another rig are deselected, not skipped: `make test` runs every rig."""
-    other_rig = [item for item in items if item.get_closest_marker("npu") and DEVICE != "npu"]
+    unmet = {"npu": [], "cuda": ["npu"], "cpu": ["npu", "accelerator"]}[DEVICE]
+    other_rig = [item for item in items if any(map(item.get_closest_marker, unmet))]
     config.hook.pytest_deselected(items=other_rig)
     items[:] = [item for item in items if item not in other_rig]

@@ -1,6 +1,7 @@
 """The ops in float64 NumPy, with a derived bound on each element. Shares no code with them."""
 
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
@@ -70,7 +71,7 @@ def scaled_mm(
     out_dtype = out_dtype or a.dtype
     x, y, k = values(a), values(b), a.shape[1]
     error = k * FP32_STEP * (abs(x) @ abs(y))
-    if a.is_cuda:
+    if a.is_cuda and a.itemsize == 1:
         error += hopper_truncation(x, y, k if use_fast_accum and k <= 32768 else 128)
     scale = values(scale_a).reshape(-1, 1) * values(scale_b).reshape(1, -1) if k else 0.0
     offset = 0.0 if bias is None else values(bias).reshape(1, -1)
@@ -120,3 +121,24 @@ def assert_matches(actual, expected):
 def assert_same_bits(actual, expected):
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
     np.testing.assert_array_equal(values(actual), values(expected))
+
+
+def quantize(x, rowwise, dtype):
+    """In float64, rounding to fp32 after each step. One division rounds the same either way."""
+    exact, largest = np.atleast_1d(values(x)), FORMATS[dtype][2]
+    amax = abs(exact).max(-1 if rowwise else None, keepdims=True, initial=0)
+    scale = np.maximum(rounded(amax / largest, torch.float32), 2.0**-126)
+    with np.errstate(invalid="ignore"):
+        data = rounded(rounded(exact / scale, torch.float32), dtype)
+    return data.reshape(x.shape), scale if rowwise else scale.reshape(1, 1)
+
+
+def opcheck(op, *args, **kwargs):
+    """Every check of torch.library.opcheck. It compares with allclose, which lacks FP8."""
+    stock = torch.allclose
+
+    def allclose(*pair, **options):
+        return stock(*(x.view(torch.uint8) if x.itemsize == 1 else x for x in pair), **options)
+
+    with mock.patch("torch.allclose", allclose):
+        torch.library.opcheck(op, args, kwargs)

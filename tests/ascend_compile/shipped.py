@@ -5,6 +5,7 @@ Runs on the NPU double: shipped.py OUTPUT.json
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import sys
 from pathlib import Path
@@ -12,8 +13,10 @@ from unittest import mock
 
 import npu_double
 import torch
+import torch.nn.functional as F
 
-from tests import epilogues
+import torch_fp8_ascend as fp8
+from tests import epilogues, recipes
 from tests.ascend_compile.capture import job_for
 from tests.inputs import BF16, E4M3, E5M2, FP16, FP32, gemm_inputs, randn, scale
 from torch_fp8_ascend import targets
@@ -88,7 +91,7 @@ def gemm_then(epilogue):
     return lambda call, x: epilogue(torch._scaled_mm(*call), x)
 
 
-def jobs():
+def gemm_jobs():
     variants, x = gemm_variants(k=1100), epilogues.operands(40, 48)
     plain, fullest = gemm_then(lambda y, x: y), gemm_then(epilogues.FUSED["as much as fits"])
     for name, call in variants.items():
@@ -112,5 +115,89 @@ def jobs():
         yield at_largest_tile(f"template {kind} {name}", True, gemm_then(epilogue), usual, x)
 
 
+def every_launch(name, function, *args, compile=None, native=False):
+    npu_double.launches.clear()
+    torch._dynamo.reset()
+    with torch._inductor.config.patch(force_disable_caches=True):
+        (function if compile is None else torch.compile(function, fullgraph=True, **compile))(*args)
+    launches = npu_double.launches
+    ours = [x for x in launches if not x.kernel.__name__.startswith(("triton_p", "triton_red"))]
+    assert ours, name
+    for number, launch in enumerate(ours, 1):
+        yield job_for(launch, f"{name} ({number} of {len(ours)})", native and number == 1)
+
+
+def eager_op_jobs():
+    for k, recipe in itertools.product((20, 8192, 9000), ("rowwise", "tensorwise")):
+        x = randn(40, k, dtype=BF16 if k == 20 else FP32)
+        data, scales = fp8.quantize(x, recipe, E5M2 if k == 20 else E4M3)
+        yield from every_launch(f"quantize {recipe}, K={k}", fp8.quantize, x, recipe, data.dtype)
+        yield from every_launch(
+            f"dequantize {recipe}, K={k}", fp8.dequantize, data, scales, x.dtype
+        )
+        if k == 8192:
+            name = f"quantize_with_transpose {recipe}"
+            yield from every_launch(name, fp8.quantize_with_transpose, x[:, :200], recipe)
+    for dtype in (E4M3, E5M2):
+        call = randn(40, 1100, dtype=BF16), randn(48, 1100, dtype=dtype), scale(48)
+        yield from at_every_tile(f"weight-only {dtype}", False, fp8.bf16fp8bf16_fast_gemv, *call)
+    split = *gemm_inputs(5, 48, 16500), randn(48), scale(), E4M3
+    yield from every_launch("eager split K", torch._scaled_mm, *split, native=True)
+
+
+def fusion_jobs():
+    def layer(quantize, rowwise, before=lambda x, gain: x, after=lambda y, x: F.gelu(y)):
+        return lambda x, gain, more, *weights: after(
+            recipes.linear(quantize(before(x, gain), rowwise), *weights), more
+        )
+
+    def arguments(m, k, width=1, dtype=BF16, n=48):
+        weights = randn(n, k, dtype=E4M3), scale(1, n), randn(n)
+        return (
+            randn(m, width * k, dtype=dtype),
+            randn(k, dtype=dtype),
+            epilogues.operands(m, n),
+            *weights,
+        )
+
+    for quantize, m in itertools.product(recipes.SPELLINGS, (5, 40)):
+        rowwise = recipes.SPELLINGS.index(quantize) % 2 == 0
+        name = f"fused {quantize.__name__}, {'rowwise' if rowwise else 'tensorwise'}, M={m}"
+        yield from every_launch(name, layer(quantize, rowwise), *arguments(m, 1100), compile={})
+    producers = {
+        "RMSNorm": (recipes.rms_norm, 1),
+        "SiLU": (lambda x, gain: recipes.silu_and_multiply(x), 2),
+    }
+    for (name, (before, width)), (m, k) in itertools.product(
+        producers.items(), ((1, 4096), (16, 200), (40, 2048), (40, 4096), (40, 9000), (16, 16500))
+    ):
+        fullest = epilogues.FUSED["as much as fits"]
+        function = layer(recipes.multiply, True, before, fullest)
+        call = arguments(m, k, width, FP32, n=4096 if k <= 4096 and m <= 16 else 48)
+        yield from every_launch(f"fused {name}, M={m}, K={k}", function, *call, compile={})
+    small = layer(recipes.multiply, False, recipes.rms_norm)
+    for m, k in ((40, 200), (17, 1900)):
+        name = f"fused RMSNorm, tensorwise in one kernel, K={k}"
+        yield from every_launch(name, small, *arguments(m, k, dtype=FP32), compile={})
+    for m in (5, 40):
+        function = layer(recipes.multiply, False, recipes.rms_norm)
+        name = f"fused RMSNorm, tensorwise, dynamic M={m}"
+        yield from every_launch(name, function, *arguments(m, 1100), compile={"dynamic": True})
+    for k in (200, 4096):
+        function = layer(
+            recipes.multiply,
+            False,
+            lambda x, gain: recipes.rms_norm(recipes.silu_and_multiply(x), gain),
+            fullest,
+        )
+        call = arguments(16, k, 2, FP32, n=4096)
+        yield from every_launch(f"fused SiLU and RMSNorm, M=16, K={k}", function, *call, compile={})
+    for k in (1024, 9000):
+        call = [randn(40, k) for _ in range(4)], randn(48, k, dtype=E4M3), scale(1, 48)
+        yield from every_launch(
+            f"fused, eight blocks, K={k}", recipes.eight_blocks, *call, compile={}
+        )
+
+
 if __name__ == "__main__":
-    Path(sys.argv[1]).write_text(json.dumps(list(jobs())))
+    Path(sys.argv[1]).write_text(json.dumps([*gemm_jobs(), *eager_op_jobs(), *fusion_jobs()]))

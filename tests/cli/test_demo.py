@@ -6,19 +6,20 @@ import pytest
 from tests.processes import DOUBLE, ROOT, output_of, run
 
 pytestmark = pytest.mark.host
+LAUNCHES = r"(?s)kernels before: 3\n.*kernels after: 1\n +triton_tem_"
 
 
 def test_demo_on_the_npu_double(tmp_path):
     done = run(DOUBLE, "-m", "torch_fp8_ascend", "demo", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith("device: npu:0 (Ascend 950)")
-    assert done.stdout.count(": ok") == 2 and "triton_tem_" in done.stdout
+    assert done.stdout.count(": ok") == 2 and re.search(LAUNCHES, done.stdout)
 
 
 def test_demo_on_the_cpu(tmp_path):
     done = run(sys.executable, "-m", "torch_fp8_ascend", "demo", "--device=cpu", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count(": ok") == 2 and "triton_tem_" in done.stdout
+    assert done.stdout.count(": ok") == 2 and re.search(LAUNCHES, done.stdout)
 
 
 def test_the_readmes_example(tmp_path):

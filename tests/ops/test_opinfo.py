@@ -1,7 +1,5 @@
 """Every OpInfo, on whichever device this process tests."""
 
-from unittest import mock
-
 import torch
 from torch.testing._internal import common_methods_invocations
 from torch.testing._internal.common_device_type import (
@@ -14,7 +12,7 @@ from torch.testing._internal.common_utils import TestCase
 from tests.devices import DEVICE, launches
 from tests.inputs import E4M3, FP32, full
 from tests.opinfos import op_db
-from tests.reference import assert_matches, values
+from tests.reference import assert_matches, opcheck, values
 
 
 def call(function, sample, **more):
@@ -65,17 +63,15 @@ class TestOps(TestCase):
         for sample in samples:
             arguments = (sample.input, *sample.args), sample.kwargs
             torch.library.opcheck(overload, *arguments, test_utils="test_faketensor")
-        # The other checks compare tensors with ops that have no FP8 kernels, so they get bytes.
         for sample in (samples[4], samples[-1]):
-            with fp8_comparable():
-                torch.library.opcheck(overload, (sample.input, *sample.args), sample.kwargs)
+            opcheck(overload, sample.input, *sample.args, **sample.kwargs)
 
     @ops(op_db, allowed_dtypes=[E4M3])
     def test_pytorchs_own_samples(self, device, dtype, op):
         theirs = [x for x in common_methods_invocations.op_db if x.name == f"torch.{op.name}"]
         samples = [sample for x in theirs for sample in x.sample_inputs(device, dtype)]
         if op.name == "_scaled_mm_v2":  # on CUDA they include block scales, which go to cuBLAS
-            samples = [sample for sample in samples if sample.args[2][0] in (0, 1)]
+            samples = [sample for sample in samples if int(sample.args[2][0]) in (0, 1)]
         assert samples
         for sample in samples:
             # Their FP8 outputs all saturate, which would hide any error.
@@ -83,17 +79,6 @@ class TestOps(TestCase):
                 with launches() as kernels:
                     assert_matches(call(op, sample, **more), call(op.ref, sample, **more))
                 assert len(kernels) == 1
-
-
-def fp8_comparable():
-    stock = torch.allclose
-
-    def allclose(x, y, **kwargs):
-        return stock(
-            *(t.view(torch.uint8) if t.dtype.itemsize == 1 else t for t in (x, y)), **kwargs
-        )
-
-    return mock.patch("torch.allclose", allclose)
 
 
 instantiate_device_type_tests(TestOps, globals(), only_for=DEVICE)

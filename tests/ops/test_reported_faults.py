@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+import torch_fp8_ascend as fp8
 from tests import reference
 from tests.compiling import compiled
 from tests.devices import launches
@@ -87,6 +88,16 @@ def test_long_sums_of_positive_terms(k, out_dtype, fast):
     a, w = ((torch.rand(16, k) + 0.5).to(E4M3).to(DEVICE) for _ in range(2))
     call = a, w.t(), scale(16, 1) / k, scale(1, 16) * 100, None, None, out_dtype, fast
     assert_matches(torch._scaled_mm(*call), reference.scaled_mm(*call))
+
+
+def test_a_row_of_zeros_gives_the_bias(run):
+    def linear(x, weight, weight_scale, bias):
+        data, x_scale = fp8.quantize(x, "rowwise")
+        return torch._scaled_mm(data, weight.t(), x_scale, weight_scale, bias, None, FP32)
+
+    x, bias = randn(4, 64) * full((4, 1), 1).tril(-2), randn(32)
+    result = run(linear, x, randn(32, 64, dtype=E4M3), scale(1, 32), bias)
+    assert (values(result[:2]) == values(bias)).all() and (values(result[2:]) != values(bias)).all()
 
 
 def test_a_device_that_cannot_copy_fp8(monkeypatch):

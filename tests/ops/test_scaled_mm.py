@@ -159,5 +159,5 @@ def test_messages():
     )
     assert_expected_inline(
         message(a[:1].expand(2**31, 32), b, scale(), scale()),
-        """M, N and K must be at most 2147418112, but got (2147483648, 48, 32)""",
+        """a matrix may be at most 2146435072 long or wide, but got (2147483648, 48, 32)""",
     )

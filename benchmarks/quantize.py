@@ -1,0 +1,49 @@
+"""`quantize` beside an elementwise kernel's bandwidth: python -m benchmarks.quantize"""
+
+import functools
+import statistics
+
+import torch
+
+import torch_fp8_ascend as fp8
+from benchmarks import timing
+
+SHAPES = ((8192, 4096), (16384, 2560), (8192, 8192), (4096, 14336), (4096, 28672))
+# The bytes that a recipe must move for each bf16 element. A tensorwise amax is a pass of its own.
+BYTES = {"rowwise": 2 + 1, "tensorwise": 2 + 2 + 1}
+ELEMENTWISE_BYTES = 2 + 2
+
+
+def check(x: torch.Tensor, recipe: str) -> None:
+    data, scale = (tensor[-8:].cpu() for tensor in fp8.quantize(x, recipe))
+    amax = x.abs().amax(-1, keepdim=True)[-8:] if recipe == "rowwise" else x.abs().amax()
+    right_scale = amax.cpu().float() / 448
+    right = (x[-8:].cpu().float() / right_scale).to(data.dtype)
+    if not ((scale == right_scale).all() and torch.equal(data.float(), right.float())):
+        raise AssertionError(f"wrong {recipe} result for {tuple(x.shape)}")
+
+
+def main() -> None:
+    shares: dict[str, list[float]] = {recipe: [] for recipe in BYTES}
+    print("| shape | elementwise GB/s | " + " | ".join(f"{name} GB/s" for name in BYTES) + " |")
+    for m, k in SHAPES:
+        count = timing.copies_to_rotate(2 * m * k)
+        xs = [torch.randn(m, k, device=timing.accelerator()).bfloat16() for _ in range(count)]
+        graphs = {"elementwise": timing.capture(torch.neg, xs)}
+        for recipe in BYTES:
+            check(xs[0], recipe)
+            graphs[recipe] = timing.capture(functools.partial(fp8.quantize, recipe=recipe), xs)
+        times = timing.microseconds(graphs, count)
+        ceiling = 1e-3 * m * k * ELEMENTWISE_BYTES / times["elementwise"]
+        cells = [f"{m} x {k}", f"{ceiling:.0f}"]
+        for recipe, size in BYTES.items():
+            rate = 1e-3 * m * k * size / times[recipe]
+            shares[recipe].append(rate / ceiling)
+            cells.append(f"{rate:.0f} ({rate / ceiling:.0%})")
+        print(f"| {' | '.join(cells)} |", flush=True)
+    means = ", ".join(f"{name} {statistics.geometric_mean(x):.0%}" for name, x in shares.items())
+    print(f"Geometric mean: {means}. {timing.describe_machine()}")
+
+
+if __name__ == "__main__":
+    main()
