@@ -4,6 +4,7 @@ import argparse
 import itertools
 import statistics
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,22 +17,22 @@ from benchmarks.shapes import LAYERS
 Tensor = torch.Tensor
 
 
-def linear(x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor) -> Tensor:
+def linear(x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor, fast: bool) -> Tensor:
     rowwise = weight_scale.numel() > 1
     amax = x.abs().amax(-1, keepdim=True) if rowwise else x.abs().amax()
     scale = 448.0 / amax.float().clamp(min=1e-12)
     data = (x.float() * scale).clamp(-448, 448).to(weight.dtype)
-    return torch._scaled_mm(data, weight.t(), 1 / scale, weight_scale, bias, None, x.dtype)
+    return torch._scaled_mm(data, weight.t(), 1 / scale, weight_scale, bias, None, x.dtype, fast)
 
 
-def after_rms_norm(x: Tensor, *weights: Tensor) -> Tensor:
+def after_rms_norm(x: Tensor, *weights: Any) -> Tensor:
     wide = x.float()
     return linear(
         (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype), *weights
     )
 
 
-def after_silu(x: Tensor, *weights: Tensor) -> Tensor:
+def after_silu(x: Tensor, *weights: Any) -> Tensor:
     gate, up = x.chunk(2, -1)
     return linear(F.silu(gate) * up, *weights)
 
@@ -53,12 +54,14 @@ def peak_bytes(function: Callable[[], object]) -> int:
     return backend.max_memory_allocated() - before
 
 
-def measure(case: str, m: int, weights: list[Tensor]) -> tuple[dict[str, float], dict[str, int]]:
+def measure(
+    case: str, m: int, weights: list[Tensor], fast: bool
+) -> tuple[dict[str, float], dict[str, int]]:
     (function, rowwise, width), device = CASES[case], timing.accelerator()
     n, k = weights[0].shape
     x = torch.randn(m, width * k, device=device).bfloat16()
     weight_scale = (torch.rand((1, n) if rowwise else (), device=device) + 0.5) / k**0.5
-    rest = weight_scale, torch.randn(n, device=device).bfloat16()
+    rest = weight_scale, torch.randn(n, device=device).bfloat16(), fast
     fp8.disable(device)
     right = function(x, weights[0], *rest).float()
     graphs, peaks, layer = {}, {}, torch.compile(function, dynamic=False, fullgraph=True)
@@ -77,6 +80,7 @@ def main() -> None:
     parser.add_argument("--model", choices=LAYERS, default="Llama-3-8B")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--m", nargs="+", type=int, default=(1, 4, 16, 4096))
+    parser.add_argument("--fast-accum", action="store_true")
     options = parser.parse_args()
     layers = LAYERS[options.model]
     weights = [
@@ -85,7 +89,7 @@ def main() -> None:
     ]
     print(f"| case | M | {' | '.join(layers)} | speed | peak memory |")
     for case, m in itertools.product(options.cases, options.m):
-        results = [measure(case, m, copies) for copies in weights]
+        results = [measure(case, m, copies, options.fast_accum) for copies in weights]
         cells = [f"{times['stock']:.1f} / {times['ours']:.1f}" for times, _ in results]
         speed = statistics.geometric_mean(times["stock"] / times["ours"] for times, _ in results)
         memory = max(peaks["ours"] / peaks["stock"] for _, peaks in results)

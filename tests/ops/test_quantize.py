@@ -14,7 +14,7 @@ from tests.compiling import compiled
 from tests.devices import DEVICE, launches
 from tests.inputs import BF16, E4M3, E5M2, FP16, FP32, full, randn, scale
 from tests.reference import assert_matches, assert_same_bits, opcheck, values
-from torch_fp8_ascend.kernels.scales import divide
+from torch_fp8_ascend.kernels.scales import divide, divide_by_scale
 
 each_recipe = pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
 
@@ -79,18 +79,27 @@ def test_zeros_get_a_finite_scale_and_nan_stays_visible(k):
 
 
 @triton.jit
-def division_table_kernel(x, out):
-    i = tl.arange(0, 8)
-    numbers = tl.load(x + i)
-    tl.store(out + i[:, None] * 8 + i[None, :], divide(numbers[:, None], numbers[None, :], True))
+def division_table_kernel(x, y, by_scale, by_block):
+    i = tl.arange(0, 256)
+    top, bottom = tl.load(x + i)[None, :], tl.load(y + tl.program_id(0) + tl.arange(0, 1))[:, None]
+    offsets = tl.program_id(0) * 256 + i[None, :]
+    tl.store(by_scale + offsets, divide_by_scale(top, bottom, True))
+    tl.store(by_block + offsets, divide(top, bottom, True))
 
 
-def test_hoppers_division_keeps_ieee_results():
-    x = torch.tensor([0.0, -0.0, 3.0, -7.0, 1e-44, 3e38, float("inf"), float("nan")])
-    out = torch.empty(8, 8, device=DEVICE)
-    division_table_kernel[(1,)](x.to(DEVICE), out)
-    assert_same_bits(out, x[:, None] / x)
-    assert torch.equal(out.cpu()[:2, 2:7].signbit(), (x[:, None] / x)[:2, 2:7].signbit())
+@pytest.mark.parametrize("size", [1e-44, 1e-36, 1e-15, 1.0, 1e20, 1e36])
+def test_hoppers_division_is_ieees(size):
+    special = torch.tensor([0.0, -0.0, float("inf"), float("nan")])
+    x = torch.cat([special, torch.randn(252) * 30 * size])
+    y = torch.cat([special[[0, 2, 3]], (torch.rand(125) + 1) * size])
+    by_scale, by_block = (torch.empty(128, 256, device=DEVICE) for _ in range(2))
+    division_table_kernel[(128,)](x.to(DEVICE), y.to(DEVICE), by_scale, by_block)
+    right = x / y[:, None]
+    assert_same_bits(by_scale, right)
+    assert torch.equal(by_scale.cpu()[3:, :2].signbit(), right[3:, :2].signbit())
+    torch.testing.assert_close(
+        by_block.cpu(), right, rtol=2**-21 if size > 1e-38 else 0.1, atol=0, equal_nan=True
+    )
 
 
 @each_recipe

@@ -22,6 +22,7 @@ class Tile:
     num_warps: int = 4
     group_m: int = 8
     swap: bool = False  # compute the transposed tile, for matrix units with a minimum height
+    pointers: bool = False  # even where tensor descriptors could be used
     flatten: bool = False  # load the next tile's operands while this one is stored
     # Where a fused epilogue must fit in what the tile leaves: the bytes for each of its elements.
     epilogue_room: int | None = None
@@ -69,7 +70,7 @@ class RowConfig:
     whole_row: bool  # a row fits in one block, so it is loaded once
     max_programs: int
     num_warps: int
-    avoid_zeros: bool  # in divisions
+    divide_by_fma: bool
 
     def programs(self, rows: int) -> int:
         return min(self.max_programs, cdiv(rows, self.rows))

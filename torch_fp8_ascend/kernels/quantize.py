@@ -6,7 +6,7 @@ import triton.language as tl
 
 from torch_fp8_ascend.kernels.config import RowConfig
 from torch_fp8_ascend.kernels.scales import (
-    divide,
+    divide_by_scale,
     largest_partial,
     load_scale,
     magnitude_bits,
@@ -26,9 +26,9 @@ def scale_for(amax_bits: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def to_fp8(
-    x: tl.tensor, scale: tl.tensor, data: tl.tensor, LIMIT: tl.constexpr, AVOID_ZEROS: tl.constexpr
+    x: tl.tensor, scale: tl.tensor, data: tl.tensor, LIMIT: tl.constexpr, BY_FMA: tl.constexpr
 ) -> tl.tensor:
-    return saturate(divide(x, scale, AVOID_ZEROS), LIMIT).to(data.dtype.element_ty)
+    return saturate(divide_by_scale(x, scale, BY_FMA), LIMIT).to(data.dtype.element_ty)
 
 
 @triton.jit
@@ -73,7 +73,7 @@ def quantize_tensor_kernel(
     x: tl.tensor, data: tl.tensor, scale: tl.tensor, partials: tl.tensor, partial_count: tl.tensor,
     M: tl.tensor, K: tl.tensor, stride: tl.tensor, ROWS: tl.constexpr, BLOCK_K: tl.constexpr,
     LONG_OFFSETS: tl.constexpr, PARTIALS: tl.constexpr, LIMIT: tl.constexpr,
-    AVOID_ZEROS: tl.constexpr,
+    BY_FMA: tl.constexpr,
 ) -> None:
     s = scale_for(largest_partial(partials, partial_count, PARTIALS), LIMIT)
     if tl.program_id(0) == 0:
@@ -83,14 +83,14 @@ def quantize_tensor_kernel(
         for k0 in range(0, K, BLOCK_K):
             k = k0 + tl.arange(0, BLOCK_K)
             values = load_rows(x, m, k, M, K, stride)
-            store_rows(data, to_fp8(values, s, data, LIMIT, AVOID_ZEROS), m, k, M, K)
+            store_rows(data, to_fp8(values, s, data, LIMIT, BY_FMA), m, k, M, K)
 
 
 @triton.jit(do_not_specialize=["M"])
 def quantize_rows_kernel(
     x: tl.tensor, data: tl.tensor, scale: tl.tensor, M: tl.tensor, K: tl.tensor, stride: tl.tensor,
     ROWS: tl.constexpr, BLOCK_K: tl.constexpr, LONG_OFFSETS: tl.constexpr,
-    WHOLE_ROW: tl.constexpr, LIMIT: tl.constexpr, AVOID_ZEROS: tl.constexpr,
+    WHOLE_ROW: tl.constexpr, LIMIT: tl.constexpr, BY_FMA: tl.constexpr,
 ) -> None:
     k = tl.arange(0, BLOCK_K)
     for m0 in range(tl.program_id(0) * ROWS, M, tl.num_programs(0) * ROWS):
@@ -98,7 +98,7 @@ def quantize_rows_kernel(
         if WHOLE_ROW:
             values = load_rows(x, m, k, M, K, stride)
             s = scale_for(tl.max(magnitude_bits(values), 1), LIMIT)
-            store_rows(data, to_fp8(values, s[:, None], data, LIMIT, AVOID_ZEROS), m, k, M, K)
+            store_rows(data, to_fp8(values, s[:, None], data, LIMIT, BY_FMA), m, k, M, K)
         else:
             largest = tl.zeros((ROWS, BLOCK_K), tl.int32)
             for k0 in range(0, K, BLOCK_K):
@@ -106,7 +106,7 @@ def quantize_rows_kernel(
             s = scale_for(tl.max(largest, 1), LIMIT)
             for k0 in range(0, K, BLOCK_K):
                 block = load_rows(x, m, k0 + k, M, K, stride)
-                cast = to_fp8(block, s[:, None], data, LIMIT, AVOID_ZEROS)
+                cast = to_fp8(block, s[:, None], data, LIMIT, BY_FMA)
                 store_rows(data, cast, m, k0 + k, M, K)
         tl.store(scale + m, s, m < M)
 
@@ -157,7 +157,7 @@ def launch_quantize(
         "data": data,
         "scale": scale,
         "LIMIT": FP8_MAX[data.dtype],
-        "AVOID_ZEROS": config.avoid_zeros,
+        "BY_FMA": config.divide_by_fma,
     }
     if not tensorwise:
         launch_over_rows(quantize_rows_kernel, config, x, WHOLE_ROW=config.whole_row, **shared)

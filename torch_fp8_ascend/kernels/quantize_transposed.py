@@ -55,17 +55,17 @@ def scales_kernel(
 def cast_both_kernel(
     x: tl.tensor, data: tl.tensor, scale: tl.tensor, data_t: tl.tensor, scale_t: tl.tensor,
     M: tl.tensor, K: tl.tensor, stride: tl.tensor, SIDE: tl.constexpr, LONG_OFFSETS: tl.constexpr,
-    RECIPE: tl.constexpr, LIMIT: tl.constexpr, AVOID_ZEROS: tl.constexpr,
+    RECIPE: tl.constexpr, LIMIT: tl.constexpr, BY_FMA: tl.constexpr,
 ) -> None:
     across = tl.cdiv(K, SIDE)
     for tile in range(tl.program_id(0), tl.cdiv(M, SIDE) * across, tl.num_programs(0)):
         m = row_numbers(tile // across * SIDE, SIDE, LONG_OFFSETS)
         k = row_numbers(tile % across * SIDE, SIDE, LONG_OFFSETS)
         values = load_rows(x, m, k, M, K, stride)
-        cast = to_fp8(values, load_scale(scale, m, M, RECIPE, 1), data, LIMIT, AVOID_ZEROS)
+        cast = to_fp8(values, load_scale(scale, m, M, RECIPE, 1), data, LIMIT, BY_FMA)
         store_rows(data, cast, m, k, M, K)
         if RECIPE == "rowwise":
-            cast = to_fp8(values, load_scale(scale_t, k, K, RECIPE, 0), data, LIMIT, AVOID_ZEROS)
+            cast = to_fp8(values, load_scale(scale_t, k, K, RECIPE, 0), data, LIMIT, BY_FMA)
         store_rows(data_t, tl.trans(cast), k, m, K, M)
 # fmt: on
 
@@ -90,5 +90,5 @@ def launch_quantize_with_transpose(
         scales_kernel[(programs,)](partials, scales, *partials.shape, _SIDE, limit)
     recipe = "tensorwise" if tensorwise else "rowwise"
     cast_both_kernel[grid](
-        x, data, scale, data_t, scale_t, *matrix, recipe, limit, config.avoid_zeros
+        x, data, scale, data_t, scale_t, *matrix, recipe, limit, config.divide_by_fma
     )

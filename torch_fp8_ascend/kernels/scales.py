@@ -39,15 +39,37 @@ def saturate(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def divide(x: tl.tensor, y: tl.tensor, AVOID_ZEROS: tl.constexpr) -> tl.tensor:
-    """x / y, correctly rounded.
+def _corrected(x: tl.tensor, y: tl.tensor, quotient: tl.tensor, reciprocal: tl.tensor) -> tl.tensor:
+    """One Newton step on an estimate of x / y. The signs are arranged to keep a -0."""
+    better = tl.fma(tl.fma(quotient, y, x * -1.0), reciprocal * -1.0, quotient)
+    return tl.where(tl.abs(better) < float("inf"), better, quotient)
 
-    On Hopper a numerator of 0, as in padding or after a ReLU, sends its whole warp down a slow
-    path. The stand-in is small enough that its quotient is finite whenever y is not 0.
+
+@triton.jit
+def divide_by_scale(x: tl.tensor, scale: tl.tensor, BY_FMA: tl.constexpr) -> tl.tensor:
+    """x / scale, correctly rounded, for a scale that many elements share.
+
+    Hopper has no divider. Its div_rn takes these same steps, but finds the reciprocal and branches
+    for every element, which leaves a cast short of the memory's speed.
     """
-    if AVOID_ZEROS:
-        quotient = tl.div_rn(tl.where(x == 0, 2.0**-24, x), y)
-        quotient = tl.where(x == 0, x * quotient, quotient)
+    if BY_FMA:
+        # A power of two keeps the reciprocal and the remainder among the normal numbers.
+        size = tl.abs(scale)
+        shift = tl.where(size < 2.0**-60, 2.0**90, tl.where(size > 2.0**100, 2.0**-60, 1.0))
+        x = x * shift
+        scale = scale * shift
+        reciprocal = tl.div_rn(1.0, scale)
+        quotient = _corrected(x, scale, x * reciprocal, reciprocal)
+    else:
+        quotient = tl.div_rn(x, scale)
+    return quotient
+
+
+@triton.jit
+def divide(x: tl.tensor, y: tl.tensor, BY_FMA: tl.constexpr) -> tl.tensor:
+    """x / y of two blocks, as in an activation. BY_FMA may round one in a million the other way."""
+    if BY_FMA:
+        quotient = _corrected(x, y, x / y, 1.0 / y)
     else:
         quotient = tl.div_rn(x, y)
     return quotient

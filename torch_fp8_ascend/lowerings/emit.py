@@ -36,7 +36,6 @@ POINTWISE = {
     "ne": "{0} != {1}",
     "neg": "{0} * -1.0",
     "rsqrt": "tl.rsqrt({0})",
-    "sigmoid": "tl.div_rn(1.0, 1.0 + libdevice.exp(-{0}))",
     "sqrt": "tl.sqrt_rn({0})",
     "sub": "{0} - {1}",
     "tanh": "libdevice.tanh({0})",
@@ -53,7 +52,7 @@ class Block:
     height: str
     width: str  # along K
     whole_row: bool = False
-    avoid_zeros: bool = False  # see `divide`
+    divide_by_fma: bool = False
 
 
 class Emitter:
@@ -133,8 +132,9 @@ class Emitter:
         if expr.dtype == torch.float64 and expr.op == "div":
             return "{} / {}".format(*args)  # div_rn takes fp32 only, and this rounds correctly
         source = POINTWISE[expr.op].format(*args)
-        if expr.op == "div" and Axes.K in expr.args[0].axes:
-            source = "divide({}, {}, {})".format(*args, self.block.avoid_zeros)
+        if expr.op == "div" and Axes.K in expr.axes:
+            function = "divide" if Axes.K in expr.args[1].axes else "divide_by_scale"
+            source = f"{function}({args[0]}, {args[1]}, {self.block.divide_by_fma})"
         if expr.dtype in FP8_MAX:
             return f"saturate({source}, {FP8_MAX[expr.dtype]}).to({triton_type(expr.dtype)})"
         if expr.dtype in (torch.bool, torch.float32, torch.float64) and expr.op != "convert":

@@ -19,6 +19,7 @@ from torch_fp8_ascend.lowerings.expressions import Expr
 from torch_fp8_ascend.lowerings.sources import Sources
 from torch_fp8_ascend.lowerings.template import build_template
 from torch_fp8_ascend.scaling.formats import FP8_MAX
+from torch_fp8_ascend.targets.plan import prologue_rows
 from torch_fp8_ascend.targets.target import VectorUnit
 
 Size = Callable[..., int]
@@ -45,7 +46,7 @@ def render_gemm(
     inputs = {"A": sources.a, "B": sources.b} | {names[x]: y for x, y in sources.leaves.items()}
     finish: dict[str, Any] = {"bias": sources.bias, "scale_result": sources.scale_result}
     (m, n), config = layout.size, configs[0]
-    macros = _macros(sources, names, 1 if m == 1 else config.tile.m, unit)
+    macros = _macros(sources, names, prologue_rows(m), unit)
     if config.splits == 1:
         return _select("gemm", _grid, inputs | finish, macros, layout, configs)
 
@@ -65,7 +66,7 @@ def _macros(
         width = min(
             unit.scan_block // rows, next_power_of_2(max(int(k), 32)) if k.is_number else math.inf
         )
-        block = Block("rows", "M", str(rows), str(width), avoid_zeros=unit.slow_zero_division)
+        block = Block("rows", "M", str(rows), str(width), divide_by_fma=unit.divide_by_fma)
         side_a = Emitter(names, block, "a")
         side_a.line(f"rows = tl.arange(0, {rows})[:, None].to(INDEX_DTYPE)")
         side_a.prepare(sources.a, sources.scale_a)

@@ -66,7 +66,9 @@ class _Kernel:
         names = {leaf: f"in{number}" for number, leaf in enumerate(find(roots, "leaf"))}
         self.inputs = {name: leaves[leaf] for leaf, name in names.items()}
         self.emit = Emitter(
-            names, Block("rows", "M", "ROWS", "BLOCK_K", config.whole_row, config.avoid_zeros), "v"
+            names,
+            Block("rows", "M", "ROWS", "BLOCK_K", config.whole_row, config.divide_by_fma),
+            "v",
         )
         self.device = next(iter(self.inputs.values())).get_device_or_error()
 

@@ -33,7 +33,7 @@ def _tile(m: int, n: int, widen: bool) -> Tile:
 
 @functools.cache
 def _tiles(needs: Needs) -> list[Tile]:
-    if needs.prologue:  # it has UB too, so these are narrower and leave an epilogue less
+    if needs.prologue_rows:  # it has UB too, so these are narrower and leave an epilogue less
         return [
             Tile(
                 DECODE_ROWS,

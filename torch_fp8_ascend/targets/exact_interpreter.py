@@ -71,6 +71,10 @@ def _elementwise(op: Callable[..., np.ndarray], *operands: TensorHandle) -> Tens
     return _rounded(values, tl.int1 if values.dtype == np.bool_ else operands[0].dtype)
 
 
+def _fma(x: np.ndarray, y: np.ndarray, z: np.ndarray) -> np.ndarray:
+    return x.astype(np.float64) * y + z  # stock rounds the product
+
+
 def _clamp(builder: Any, x: TensorHandle, low: TensorHandle, high: TensorHandle, nan: Any) -> Any:
     if nan == interpreter._ir.PROPAGATE_NAN.ALL:
         return _elementwise(np.clip, x, low, high)
@@ -129,6 +133,7 @@ def make_exact() -> None:
     builder.cast_impl = builder.create_fp_to_fp = _cast
     builder.binary_op = lambda _, x, y, op: _elementwise(op, x, y)
     builder.create_fneg = lambda _, x: _elementwise(np.negative, x)
+    builder.create_fma = lambda _, *operands: _elementwise(_fma, *operands)
     builder.create_dot = lambda self, x, y, *rest: stock_dot(self, _widened(x), _widened(y), *rest)
     builder.get_bf16 = lambda _, value: _rounded(np.array([value], np.float32), tl.bfloat16)
     # Chips drop a NaN in a plain maximum, minimum or clamp; a kernel must ask to keep it.

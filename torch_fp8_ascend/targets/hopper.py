@@ -9,8 +9,9 @@ from torch_fp8_ascend.kernels.config import Tile
 from torch_fp8_ascend.targets.target import Needs, Target, VectorUnit
 
 # wgmma is 64 rows high, so a shorter tile swaps its operands and lets the weights fill it.
+# At 16 rows pointers are as fast as descriptors, which cost a template some scratch memory.
 _FAST = (
-    Tile(16, 64, 256, cost=(0.9, 1.7), num_stages=5, swap=True),
+    Tile(16, 64, 256, cost=(0.9, 1.7), num_stages=5, swap=True, pointers=True),
     Tile(32, 64, 256, cost=(1.0, 1.9), num_stages=4, swap=True),
     Tile(64, 64, 256, cost=(1.3,), num_stages=6),
     Tile(64, 128, 256, cost=(1.9,), num_stages=4),
@@ -23,7 +24,7 @@ _FAST = (
 # Promotion needs a second accumulator and stalls the matrix unit while it adds. Smaller tiles
 # keep both in registers, and two programs on a core fill each other's stalls.
 _PROMOTING = (
-    Tile(16, 64, 256, cost=(1.4, 2.0), num_stages=5, swap=True),
+    Tile(16, 64, 256, cost=(1.4, 2.0), num_stages=5, swap=True, pointers=True),
     Tile(32, 64, 256, cost=(1.5, 2.2), num_stages=4, swap=True),
     Tile(64, 64, 128, cost=(1.8, 2.6), num_stages=6),
     Tile(64, 128, 128, cost=(2.5, 4.2), num_stages=4, group_m=16),
@@ -43,19 +44,21 @@ _WIDENING = (
     Tile(128, 128, 64, cost=(6.0,), num_stages=4, num_warps=8, swap=True),
 )
 
-# For a GEMM that quantises A itself. Long steps spread the cost of passing A through registers.
-_PROLOGUE = (
-    Tile(16, 64, 512, cost=(1.0,), num_stages=4, swap=True),
-    Tile(16, 128, 256, cost=(1.4,), num_stages=4, num_warps=8, swap=True),
+# For a GEMM that quantises A itself. Long steps spread the cost of passing A through registers,
+# but with more than one row, the blocks that it loads in fp32 would not fit in shared memory.
+_ONE_ROW_PROLOGUE = (
+    Tile(16, 64, 512, cost=(1.0,), num_stages=4, swap=True, pointers=True),
+    Tile(16, 128, 256, cost=(1.4,), num_stages=4, num_warps=8, swap=True, pointers=True),
 )
+_PROLOGUE = (Tile(16, 64, 128, cost=(1.0, 1.5), num_stages=3, swap=True, pointers=True),)
 # A plain chain is 7 operations. At K = 4,096, one row saves a microsecond and 16 rows lose 7.
 _INLINE_QUANTIZE_LIMIT = 160_000
 
 
 @functools.cache
 def _tiles(needs: Needs) -> tuple[Tile, ...]:
-    if needs.prologue:
-        return _PROLOGUE
+    if needs.prologue_rows:
+        return _ONE_ROW_PROLOGUE if needs.prologue_rows == 1 and needs.descriptors else _PROLOGUE
     if not needs.descriptors:
         return _IRREGULAR
     if needs.widen:
@@ -75,7 +78,7 @@ def hopper(multiprocessors: int) -> Target:
         multiprocessors,
         _tiles,
         VectorUnit(
-            programs=2**20, block=4096, longest_row=16384, scan_block=16384, slow_zero_division=True
+            programs=2**20, block=4096, longest_row=16384, scan_block=16384, divide_by_fma=True
         ),
         mixed_dot=True,
         descriptors=True,

@@ -11,7 +11,7 @@ _TILES = (Tile(16, 256, 256, cost=(1.0,)), Tile(128, 128, 256, cost=(1.5,)))
 TARGET = Target(
     "Triton interpreter",
     cores=4,
-    tiles=lambda needs: _TILES[:1] if needs.prologue else _TILES,
+    tiles=lambda needs: _TILES[:1] if needs.prologue_rows else _TILES,
     vector=VectorUnit(programs=4, block=4096, longest_row=4096, scan_block=4096),
     mixed_dot=True,
 )

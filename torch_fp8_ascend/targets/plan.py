@@ -17,9 +17,10 @@ _LONGEST_FAST_SUM = 32768
 # A split costs a second launch, which a shorter sum does not pay back.
 _SHORTEST_SPLIT_SUM = 8192
 _SHORTEST_PART = 2048
-_MAX_SPLITS = 8
+_FEWEST_SPLITS, _MAX_SPLITS = 4, 8  # half of the cores already draw all that memory gives
 
-MAX_PARTIAL_MAXIMA = 1024  # every program of a tensorwise cast reads them all
+_LONG_ROW_BLOCK = 8192
+_MAX_PARTIAL_MAXIMA = 1024  # every program of a tensorwise cast reads them all
 
 
 @dataclass
@@ -51,18 +52,20 @@ def plan_rows(target: Target, k: int | None, tensorwise: bool, blocks: int = 3) 
     unit = target.vector
     share = 1 << (cdiv(blocks, unit.full_blocks or blocks) - 1).bit_length()
     width = None if k is None else max(32, 1 << (k - 1).bit_length())  # Ascend moves 32 bytes
-    whole_row = width is not None and width <= unit.longest_row // share
-    block_k = width if whole_row and width else unit.block // share
+    # A tensorwise cast gains nothing from holding a long row, and programs then fit more to a core.
+    longest = (unit.block if tensorwise else unit.longest_row) // share
+    whole_row = width is not None and width <= longest
+    block_k = width if whole_row and width else min(longest, _LONG_ROW_BLOCK)
     rows = max(1, unit.block // share // block_k)
-    programs = min(unit.programs, MAX_PARTIAL_MAXIMA) if tensorwise else unit.programs
-    return RowConfig(
-        rows,
-        block_k,
-        whole_row,
-        programs,
-        num_warps=max(4, rows * block_k // 1024),
-        avoid_zeros=unit.slow_zero_division,
-    )
+    programs = min(unit.programs, _MAX_PARTIAL_MAXIMA) if tensorwise else unit.programs
+    # A row held whole needs its registers; a loop needs threads to keep loads in flight.
+    per_warp = 2048 if whole_row and not tensorwise else 512
+    num_warps = max(4, rows * block_k // per_warp)
+    return RowConfig(rows, block_k, whole_row, programs, num_warps, unit.divide_by_fma)
+
+
+def prologue_rows(m: int) -> int:
+    return 1 if m == 1 else DECODE_ROWS
 
 
 def _needs(target: Target, gemm: Gemm, memory: Memory, epilogue: bool) -> Needs:
@@ -75,7 +78,7 @@ def _needs(target: Target, gemm: Gemm, memory: Memory, epilogue: bool) -> Needs:
         descriptors=target.descriptors and regular,
         out_bytes=gemm.out_dtype.itemsize,
         epilogue=epilogue,
-        prologue=memory.a_computed,
+        prologue_rows=prologue_rows(gemm.m) if memory.a_computed else 0,
     )
 
 
@@ -90,12 +93,12 @@ def _splits(tile: Tile, gemm: Gemm, cores: int) -> int:
     if gemm.m > DECODE_ROWS or gemm.k < _SHORTEST_SPLIT_SUM:
         return 1
     idle = cores // tile.count(gemm.m, gemm.n)
-    return max(1, min(idle, gemm.k // _SHORTEST_PART, _MAX_SPLITS))
+    return min(idle, gemm.k // _SHORTEST_PART, _MAX_SPLITS) if idle >= _FEWEST_SPLITS else 1
 
 
 def _config(target: Target, tile: Tile, needs: Needs, gemm: Gemm, memory: Memory) -> GemmConfig:
     def access(k_contiguous: bool) -> Access:
-        if needs.descriptors:
+        if needs.descriptors and not tile.pointers:
             return "descriptor"
         return "k_contiguous" if k_contiguous else "row_contiguous"
 

@@ -18,7 +18,7 @@ class Needs:
     descriptors: bool
     out_bytes: int  # of one output element
     epilogue: bool  # Inductor may fuse more work after it
-    prologue: bool = False  # it computes A, for at most DECODE_ROWS rows
+    prologue_rows: int = 0  # the rows of A that it computes for itself: 1 or DECODE_ROWS
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class VectorUnit:
     scan_block: int  # the elements at a time for an amax inside a GEMM
     # Where each block that a kernel holds takes buffer space: how many of full size fit.
     full_blocks: int | None = None
-    slow_zero_division: bool = False
+    divide_by_fma: bool = False  # it has no divider
 
 
 @dataclass(frozen=True)

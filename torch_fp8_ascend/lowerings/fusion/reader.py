@@ -150,7 +150,7 @@ class Reader:
     def _read_pointwise(self, node: Node, labels: Labels, dtype: torch.dtype) -> Expr:
         name = getattr(packet(node), "__name__", "")
         name = _SYNONYMS.get(name, name)
-        known = name in POINTWISE or name in ("reciprocal", "relu", "pow")
+        known = name in POINTWISE or name in ("reciprocal", "relu", "pow", "sigmoid")
         if (
             not known
             or getattr(node.target, "namespace", "") not in ("aten", "prims")
@@ -182,6 +182,9 @@ class Reader:
     def _arithmetic(self, name: str, dtype: torch.dtype, args: list[Any]) -> Expr:
         if name == "reciprocal":
             return self._apply("div", dtype, 1.0, *args)
+        if name == "sigmoid" and dtype != torch.float64:
+            decay = self._apply("exp", FP32, self._apply("neg", FP32, *args))
+            return self._apply("div", dtype, 1.0, self._apply("add", FP32, decay, 1.0))
         if name == "relu":
             return self._apply("maximum", dtype, *args, 0.0)
         if name == "pow":
@@ -196,9 +199,8 @@ class Reader:
             # CUDA divides by a Python number through its reciprocal, eagerly and in Inductor.
             held = torch.float64 if dtype == torch.float64 else FP32
             return self._apply("mul", dtype, args[0], 1 / rounded(args[1], held))
-        if POINTWISE[name].count("{") != len(args) or (
-            dtype == torch.float64 and name in ("sqrt", "sigmoid")
-        ):
+        fp32_only = dtype == torch.float64 and name in ("sqrt", "sigmoid")
+        if fp32_only or POINTWISE[name].count("{") != len(args):
             raise Unreadable
         return self._apply(name, dtype, *args)
 
