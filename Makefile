@@ -25,11 +25,19 @@ endif
 
 # Each rig has its own folder: torch_npu breaks `import torch` where there is no CANN, and
 # Triton-Ascend installs under the name `triton`.
-$(RIGS)/npu/.installed: tests/npu_double/requirements.txt
-$(RIGS)/ascend/.installed: tests/ascend_compile/requirements.txt
-$(RIGS)/npu/.installed $(RIGS)/ascend/.installed: | setup
+INSTALL_RIG = $(PIP) --no-deps --target $(@D)
+
+# torch_npu aborts beside a CUDA build of torch, as PyPI's is on Linux. The rig then gets its own.
+$(RIGS)/npu/.installed: tests/npu_double/requirements.txt | setup
 	rm -rf $(@D)
-	$(PIP) --no-deps --target $(@D) --requirement $<
+	$(INSTALL_RIG) --requirement $<
+	$(PY) -c 'import torch; raise SystemExit(bool(torch.version.cuda))' || \
+	    $(INSTALL_RIG) --constraint constraints.txt --index-url https://download.pytorch.org/whl/cpu torch
+	touch $@
+
+$(RIGS)/ascend/.installed: tests/ascend_compile/requirements.txt | setup
+	rm -rf $(@D)
+	$(INSTALL_RIG) --requirement $<
 	touch $@
 
 $(RIGS)/cann/.built: tests/npu_double/cann.c tests/npu_double/build_cann.py $(RIGS)/npu/.installed

@@ -50,6 +50,12 @@ def torchao_inference(x, rowwise):
     return (x.float() / scale).clamp(-448, 448).to(E4M3), scale
 
 
+def vllm(x, rowwise):
+    low, high = x.aminmax(dim=-1, keepdim=True) if rowwise else x.aminmax()
+    scale = 448 / torch.maximum(low.abs(), high.abs()).clamp(min=1e-12)
+    return (x * scale).clamp(-448, 448).to(E4M3), scale.float().reciprocal()
+
+
 def our_op(x, rowwise):
     return fp8.quantize(x, "rowwise" if rowwise else "tensorwise")
 
@@ -63,6 +69,7 @@ SPELLINGS = (
     float64_division,
     torchao_inference,
     our_op,
+    vllm,
 )
 
 

@@ -251,6 +251,21 @@ def test_a_dynamic_m_compiles_once_for_each_side(rowwise):
     assert counter.frame_count == 2
 
 
+@pytest.mark.parametrize("m", [4, 40])
+def test_inside_a_subgraph(m):
+    def layer(x, flag, *weights):
+        def branch(factor):
+            return lambda x: linear(multiply(x * factor, True), *weights)
+
+        return torch.cond(flag, branch(2), branch(-1), (x,))
+
+    call = randn(m, K), full((1,), 1, torch.bool), *weights()
+    with launches() as names:
+        result = compiled(layer)(*call)
+    assert_is_the_linear(result, multiply(call[0] * 2, True), *call[2:])
+    assert kinds(names) == ["template"] * (1 if m <= 16 else 2)
+
+
 def test_a_declared_range_for_m_is_respected():
     rest = weights()
     layer = compiled(lambda x: linear(multiply(x, True), *rest))

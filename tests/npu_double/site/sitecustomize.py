@@ -12,7 +12,6 @@ ROOT = Path(__file__).resolve().parents[3]
 after_import = runpy.run_path(str(ROOT / "_torch_fp8_ascend_startup.py"))["after_import"]
 
 for watched, part in {
-    "torch._C": "npu_double.accelerator",
     "torch_npu": "npu_double.aten",
     "triton": "npu_double.kernels",
     "torch_npu._inductor": "npu_double.inductor",

@@ -57,6 +57,8 @@ def _read(node: Any) -> _Ratio | None:
     if len(rest) != 1 or not isinstance(rest[0], (int, float)) or not 0 < rest[0] < 2.0**127:
         return None
     (number,) = rest
+    if op is aten.mul and number == 1:  # how `1 / x` ends
+        return ratio
     if op is aten.clamp_min and ratio == _Ratio(ratio.source):
         return replace(ratio, floor=number)
     scales = op is (aten.mul if ratio.inverted else aten.div)

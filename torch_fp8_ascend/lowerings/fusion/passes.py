@@ -6,13 +6,19 @@ import torch
 from torch._inductor.pattern_matcher import PatternMatcherPass
 
 from torch_fp8_ascend import targets
-from torch_fp8_ascend.lowerings.fusion import float64, gelu, gemms, quantizers
+from torch_fp8_ascend.lowerings.fusion import extremes, float64, gelu, gemms, quantizers
 from torch_fp8_ascend.lowerings.fusion.axes import equal
 from torch_fp8_ascend.lowerings.fusion.gemms import Site
 from torch_fp8_ascend.lowerings.scaled_mm import fake_call, why_not_template
 from torch_fp8_ascend.ops import overrides, record
 from torch_fp8_ascend.ops.schemas import BINDERS
 from torch_fp8_ascend.scaling.describe import describe
+
+_REWRITES = (
+    (extremes.join, "joined a minimum and a maximum into one amax"),
+    (float64.remove, "moved a float64 step of a scale to fp32"),
+    (gelu.expand, "expanded a GELU into pointwise ops"),
+)
 
 
 def is_on() -> bool:
@@ -27,9 +33,9 @@ class FusionPass(PatternMatcherPass):
         sites = _sites(graph) if is_on() else []
         if not sites:
             return 0
-        for step, what in ((float64.remove, "float64 scale"), (gelu.expand, "GELU")):
-            if count := step(graph):
-                record.note("graph", "", "fusion", f"rewrote {count} {what} in fp32 pointwise ops")
+        for rewrite, what in _REWRITES:
+            if count := rewrite(graph):
+                record.note("graph", "", "fusion", f"{what} ({count} found)")
         graph.eliminate_dead_code()
 
         # Decode GEMMs may share a chain, so all are read before any is replaced.

@@ -1,5 +1,6 @@
 """Edits to the graph that the fusions share."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,9 +28,18 @@ def insert_lowering(
     before: Node, lower: Callable[..., Any], args: Sequence[Any], value: Any
 ) -> Node:
     """A node that Inductor lowers by calling `lower`, with no entry in its tables."""
-    lower._inductor_lowering_function = True  # type: ignore[attr-defined]
+
+    @functools.wraps(lower)
+    def target(*inputs: Any) -> Any:
+        # Inductor also runs the body of a torch.cond, or of a nested region, on fake tensors.
+        return value if any(isinstance(x, torch.Tensor) for x in inputs) else lower(*inputs)
+
+    vars(target).update(
+        _inductor_lowering_function=True,
+        _inductor_lowering_output_metadata_fn=target,  # torch 2.14 asks this way
+    )
     with before.graph.inserting_before(before):
-        node = before.graph.call_function(lower, tuple(args))
+        node = before.graph.call_function(target, tuple(args))
     node.meta["val"] = value
     return node
 
