@@ -68,8 +68,11 @@ def measure(
     for side, switch in (("stock", fp8.disable), ("ours", fp8.enable)):
         torch.compiler.reset()
         switch(device)
-        # Stock Inductor skips a bf16 rounding, which changes some FP8 codes.
-        torch.testing.assert_close(layer(x, weights[0], *rest).float(), right, rtol=0.02, atol=0.15)
+        result = layer(x, weights[0], *rest).float()
+        if side == "ours":
+            torch.testing.assert_close(result, right, rtol=0.02, atol=0.15)
+        else:  # it skips a bf16 rounding, which changes some FP8 codes and so a few results by more
+            assert (result - right).norm() < 0.05 * right.norm()
         peaks[side] = peak_bytes(lambda: layer(x, weights[0], *rest))
         graphs[side] = timing.capture(lambda weight: layer(x, weight, *rest), weights)
     return timing.microseconds(graphs, len(weights)), peaks

@@ -1,5 +1,6 @@
 """The Ascend 950. `make ascend-check` holds every tile here to the chip's memories."""
 
+import dataclasses
 import functools
 
 import torch
@@ -33,17 +34,10 @@ def _tile(m: int, n: int, widen: bool) -> Tile:
 
 @functools.cache
 def _tiles(needs: Needs) -> list[Tile]:
-    if needs.prologue_rows:  # it has UB too, so these are narrower and leave an epilogue less
-        return [
-            Tile(
-                DECODE_ROWS,
-                n,
-                128 if needs.widen else 256,
-                (DECODE_ROWS + n,),
-                epilogue_room=_EPILOGUE_BYTES,
-            )
-            for n in (64, 128)
-        ]
+    if needs.prologue_rows:  # computing A takes UB too, so these are narrower and shorter
+        k = 128 if needs.widen else 256
+        tiles = [_tile(DECODE_ROWS, n, needs.widen) for n in (64, 128)]
+        return [dataclasses.replace(tile, k=k, epilogue_room=_EPILOGUE_BYTES) for tile in tiles]
     wanted = _EPILOGUE_BYTES if needs.epilogue else needs.out_bytes
     tiles = [_tile(m, n, needs.widen) for m, n in _SHAPES]
     fitting = [tile for tile in tiles if (tile.epilogue_room or 0) >= wanted]

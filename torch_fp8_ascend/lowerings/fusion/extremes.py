@@ -36,5 +36,6 @@ def _read_extreme(node: Any) -> tuple[str, tuple[Node, list[int], bool]] | None:
     reduction = node.args[0]
     if reduction.target not in _REDUCTIONS or reduction.kwargs:
         return None
-    x, dims, keepdim = (*reduction.args, *(None, False)[len(reduction.args) - 1 :])
-    return _REDUCTIONS[reduction.target], (x, list(dims or ()), keepdim)
+    given = dict(zip(("x", "dims", "keepdim"), reduction.args, strict=False))
+    operands = given["x"], list(given.get("dims") or ()), given.get("keepdim", False)
+    return _REDUCTIONS[reduction.target], operands

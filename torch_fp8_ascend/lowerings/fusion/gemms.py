@@ -76,19 +76,13 @@ def inline_chain(site: Site, decode_gemms: Container[Node]) -> Chain | None:
     chain = chains.read_chain(matrix, roots, to_cut)
     if not is_cast(chain) or chain.used_outside(besides=decode_gemms.__contains__):
         return None
-    blocks = sum(Axes.K in leaf.axes for leaf in chain.leaves) + len(
-        find(chain.roots, *ROW_REDUCTIONS)
-    )
-    if (
-        chain.launches_for_leaves() > 1
-        or blocks > _MAX_INLINE_BLOCKS
-        or not _is_decode(site.gemm.m)
-    ):
-        return None
+    matrices = sum(Axes.K in leaf.axes for leaf in chain.leaves)
+    blocks = matrices + len(find(chain.roots, *ROW_REDUCTIONS))
     rows = 1 if equal(site.gemm.m, 1) else DECODE_ROWS
-    k = _hint(site.gemm.k)
+    work = rows * _hint(site.gemm.k) * chain.work_per_element()
+    is_cheap = blocks <= _MAX_INLINE_BLOCKS and work <= site.target.inline_quantize_limit
     return (
-        chain if rows * k * chain.work_per_element() <= site.target.inline_quantize_limit else None
+        chain if is_cheap and chain.launches_for_leaves() <= 1 and _is_decode(site.gemm.m) else None
     )
 
 
@@ -158,9 +152,8 @@ def fuse(site: Site, inline: Chain | None) -> None:
     fused = rewriting.insert_lowering(
         node, fused_scaled_mm, [*args, *(leaf.value[0] for leaf in leaves)], node.meta["val"]
     )
-    fused.meta.update(
-        fp8_ascend_gemm=True, original_aten=op
-    )  # Inductor names kernels by the latter
+    # Inductor names a kernel after its `original_aten`.
+    fused.meta.update(fp8_ascend_gemm=True, original_aten=op)
     node.replace_all_uses_with(fused)
     node.graph.erase_node(node)
     if inline:
