@@ -13,12 +13,12 @@ from torch_fp8_ascend.targets.target import Needs, Target, VectorUnit
 _FAST = (
     Tile(16, 64, 256, cost=(0.9, 1.7), num_stages=5, swap=True, pointers=True),
     Tile(32, 64, 256, cost=(1.0, 1.9), num_stages=4, swap=True),
-    Tile(64, 64, 256, cost=(1.3,), num_stages=6),
-    Tile(64, 128, 256, cost=(1.9,), num_stages=4),
-    Tile(64, 128, 128, cost=(2.2, 3.5), num_stages=4),
-    Tile(64, 128, 128, cost=(3.0, 3.9, 5.0), num_stages=3),
-    Tile(128, 128, 128, cost=(3.0,), num_stages=5, num_warps=8, flatten=True),
-    Tile(128, 256, 128, cost=(5.3,), num_stages=3, num_warps=8, flatten=True),
+    Tile(64, 64, 256, cost=(1.4,), num_stages=6),
+    Tile(64, 128, 256, cost=(2.0,), num_stages=4),
+    Tile(64, 128, 128, cost=(2.4, 3.6), num_stages=4),
+    Tile(64, 128, 128, cost=(3.2, 4.2, 5.6), num_stages=3),
+    Tile(128, 128, 128, cost=(3.1,), num_stages=5, num_warps=8, flatten=True),
+    Tile(128, 256, 128, cost=(5.5,), num_stages=3, num_warps=8, flatten=True),
 )
 
 # Promotion needs a second accumulator and stalls the matrix unit while it adds. Smaller tiles
@@ -26,11 +26,11 @@ _FAST = (
 _PROMOTING = (
     Tile(16, 64, 256, cost=(1.4, 2.0), num_stages=5, swap=True, pointers=True),
     Tile(32, 64, 256, cost=(1.5, 2.2), num_stages=4, swap=True),
-    Tile(64, 64, 128, cost=(1.8, 2.6), num_stages=6),
-    Tile(64, 128, 128, cost=(2.5, 4.2), num_stages=4, group_m=16),
-    Tile(64, 128, 128, cost=(3.4, 4.3, 5.9), num_stages=3, group_m=16),
-    Tile(128, 128, 256, cost=(3.9,), num_stages=3, num_warps=8, flatten=True),
-    Tile(128, 128, 128, cost=(5.3, 7.2), num_stages=3),
+    Tile(64, 64, 128, cost=(1.8, 2.7), num_stages=6),
+    Tile(64, 128, 128, cost=(2.8, 4.3), num_stages=4, group_m=16),
+    Tile(64, 128, 128, cost=(3.7, 4.4, 6.3), num_stages=3, group_m=16),
+    Tile(128, 128, 256, cost=(4.4,), num_stages=3, num_warps=8, flatten=True),
+    Tile(128, 128, 128, cost=(5.9, 7.2), num_stages=3),
 )
 
 # Unaligned or transposed operands pass through registers and need shared memory to spare.
