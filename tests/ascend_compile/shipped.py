@@ -120,9 +120,9 @@ def every_launch(name, function, *args, compile=None, native=False):
     torch._dynamo.reset()
     with torch._inductor.config.patch(force_disable_caches=True):
         (function if compile is None else torch.compile(function, fullgraph=True, **compile))(*args)
-    launches = npu_double.launches
-    ours = [x for x in launches if not x.kernel.__name__.startswith(("triton_p", "triton_red"))]
-    assert ours, name
+    ours = list(npu_double.launches)
+    inductors = ("triton_poi", "triton_per", "triton_red")
+    assert not any(x.kernel.__name__.startswith(inductors) for x in ours), f"{name} is not fused"
     for number, launch in enumerate(ours, 1):
         yield job_for(launch, f"{name} ({number} of {len(ours)})", native and number == 1)
 
@@ -143,6 +143,12 @@ def eager_op_jobs():
         yield from at_every_tile(f"weight-only {dtype}", False, fp8.bf16fp8bf16_fast_gemv, *call)
     split = *gemm_inputs(5, 48, 16500), randn(48), scale(), E4M3
     yield from every_launch("eager split K", torch._scaled_mm, *split, native=True)
+    call = (
+        gemm_then(epilogues.FUSED["as much as fits"]),
+        (*split[:-1], BF16),
+        epilogues.operands(5, 48),
+    )
+    yield from every_launch("template split K + as much as fits", *call, compile={}, native=True)
 
 
 def fusion_jobs():
@@ -183,6 +189,15 @@ def fusion_jobs():
         function = layer(recipes.multiply, False, recipes.rms_norm)
         name = f"fused RMSNorm, tensorwise, dynamic M={m}"
         yield from every_launch(name, function, *arguments(m, 1100), compile={"dynamic": True})
+    call = (
+        randn(16, 200),
+        randn(200),
+        epilogues.operands(16, 4096),
+        randn(4096, 200, dtype=E5M2),
+        scale(1),
+    )
+    mixed = layer(recipes.multiply, True, recipes.rms_norm, fullest)
+    yield from every_launch("fused RMSNorm, mixed operands, M=16", mixed, *call, compile={})
     for k in (200, 4096):
         function = layer(
             recipes.multiply,

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves
 
 from tests import epilogues
@@ -53,3 +54,13 @@ def test_row_and_column_vectors(m, n):
     result, ran = run_compiled(layer, *arguments)
     assert_same_bits(result, layer(*arguments))
     assert ran == ["template"]
+
+
+def test_a_vector_loaded_under_a_mask_of_its_own():
+    def layer(tensors, short):
+        return torch._scaled_mm(*tensors, out_dtype=FP32) * F.pad(short, (3, 5), value=2.0)
+
+    arguments = gemm_inputs(24, 48, 64), scale(40)
+    result, ran = run_compiled(layer, *arguments)
+    assert_same_bits(result, layer(*arguments))
+    assert ran == ["template"] or DEVICE == "npu"

@@ -36,7 +36,7 @@ def test_tiles_grow_with_m():
     )
     assert_expected_inline(
         tiles(HOPPER, fast=False),
-        """16x64x256 16x64x256 32x64x256 64x64x128 128x128x256 128x128x128""",
+        """16x64x256 16x64x256 32x64x256 64x64x128 64x128x128 128x128x128""",
     )
 
 

@@ -69,7 +69,11 @@ def _compiled_linear(device: torch.device) -> bool:
     arguments = [tensor.to(device) for tensor in (x, weight, weight_scale, bias)]
     with interpreted_inductor() if device.type == "cpu" else contextlib.nullcontext():
         switch.disable(device)
-        _, before = compile_and_list_launches(_linear, *arguments)
+        try:
+            _, before = compile_and_list_launches(_linear, *arguments)
+        except RuntimeError as error:
+            print(f"  stock fails: {str(error).splitlines()[0]}")
+            before = []
         switch.enable(device)
         out, after = compile_and_list_launches(_linear, *arguments)
     print(f"  dtypes:  {x.dtype} -> {weight.dtype} x {weight.dtype} -> {out.dtype}")

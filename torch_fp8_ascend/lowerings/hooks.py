@@ -44,15 +44,12 @@ class _CacheKey(CustomGraphModulePass):
 
     def uuid(self) -> Any:
         devices = overrides.installed()
-        npu = "npu" in devices and (
-            npu_backend(),
-            torch.get_device_module("npu").are_compatible_impl_enabled(),
-        )
-        return (
-            (devices, npu, passes.is_on(), gemms.has_declared_ranges(), _source_digest())
-            if devices
-            else None
-        )
+        if not devices:
+            return None
+        key = [devices, passes.is_on(), gemms.has_declared_ranges(), _source_digest()]
+        if "npu" in devices:  # the second can change which GELU the device computes
+            key += [npu_backend(), torch.get_device_module("npu").are_compatible_impl_enabled()]
+        return key
 
 
 @functools.cache

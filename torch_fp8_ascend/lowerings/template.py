@@ -18,8 +18,8 @@ _FOLDER = Path(__file__).with_name("templates")
 
 # The mask and shape of a load along one axis of the tile, in the names that our templates use.
 _VECTORS: dict[tuple[str, ...], tuple[Any, Any]] = {
-    ("idx_m",): ("idx_m < M", ("BLOCK_M", "1")),
-    ("idx_n",): ("idx_n < N", ("1", "BLOCK_N")),
+    ("idx_m",): ("(idx_m < M)", ("BLOCK_M", "1")),
+    ("idx_n",): ("(idx_n < N)", ("1", "BLOCK_N")),
 }
 _SIZES = (SymT.SIZE, SymT.PRECOMPUTED_SIZE, SymT.UNBACKED_INT)
 

@@ -86,5 +86,5 @@ def _can_write_in_place(out: torch.Tensor, call: Call[torch.Tensor], gemm: Gemm)
 
 
 def _overlaps(x: torch.Tensor, y: torch.Tensor) -> bool:
-    """Conservative: Inductor and users carve disjoint tensors out of one storage too."""
+    """Errs towards True, which costs only a copy."""
     return x.untyped_storage().data_ptr() == y.untyped_storage().data_ptr()

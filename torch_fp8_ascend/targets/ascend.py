@@ -16,7 +16,9 @@ _UB_BYTES = 208 * 1024
 # operand element that is widened there, its copies before and after, and after repacking.
 _SUM_BYTES = 8
 _WIDENING_BYTES = 7
-_EPILOGUE_BYTES = 16  # four fp32 tiles, loaded or stored
+# Four fp32 tiles and a 16-bit one, loaded or stored: all that 128x128 leaves. Smaller tiles get no
+# more, so that `make ascend-check` compiles the largest epilogue of every kernel.
+_EPILOGUE_BYTES = 18
 
 # The narrow tiles give every core work when M or N is small.
 _SHAPES = ((16, 64), (16, 128), (16, 256), (64, 128), (64, 256), (128, 128))
@@ -28,16 +30,16 @@ def _tile(m: int, n: int, widen: bool) -> Tile:
     k = 128 if widen else 512  # the cube wants rows of 512 bytes
     # The two vector cores beside a cube each take half of everything.
     free = 2 * _UB_BYTES - widen * (m + n) * k * _WIDENING_BYTES
+    room = min(free // (m * n) - _SUM_BYTES, _EPILOGUE_BYTES)
     # Nothing has been timed on this chip, so a tile costs the bytes that it loads.
-    return Tile(m, n, k, cost=(m + n,), epilogue_room=free // (m * n) - _SUM_BYTES)
+    return Tile(m, n, k, cost=(m + n,), epilogue_room=room)
 
 
 @functools.cache
 def _tiles(needs: Needs) -> list[Tile]:
     if needs.prologue_rows:  # computing A takes UB too, so these are narrower and shorter
         k = 128 if needs.widen else 256
-        tiles = [_tile(DECODE_ROWS, n, needs.widen) for n in (64, 128)]
-        return [dataclasses.replace(tile, k=k, epilogue_room=_EPILOGUE_BYTES) for tile in tiles]
+        return [dataclasses.replace(_tile(DECODE_ROWS, n, needs.widen), k=k) for n in (64, 128)]
     wanted = _EPILOGUE_BYTES if needs.epilogue else needs.out_bytes
     tiles = [_tile(m, n, needs.widen) for m, n in _SHAPES]
     fitting = [tile for tile in tiles if (tile.epilogue_room or 0) >= wanted]
