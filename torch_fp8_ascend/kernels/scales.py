@@ -67,7 +67,7 @@ def divide_by_scale(x: tl.tensor, scale: tl.tensor, BY_FMA: tl.constexpr) -> tl.
 
 @triton.jit
 def divide(x: tl.tensor, y: tl.tensor, BY_FMA: tl.constexpr) -> tl.tensor:
-    """x / y of two blocks, as in an activation. BY_FMA may round one in a million the other way."""
+    """x / y of two blocks, as in an activation. BY_FMA may misround the last bit."""
     if BY_FMA:
         quotient = _corrected(x, y, x / y, 1.0 / y)
     else:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-# torch.library.custom_op would import Dynamo at the first call, and doubles an op's host time.
+# torch.library.custom_op would import Dynamo at the first call.
 LIBRARY = torch.library.Library("fp8_ascend", "FRAGMENT")
 
 

@@ -139,11 +139,13 @@ def _is_pointwise(op: Any) -> bool:
     return isinstance(op, torch._ops.OpOverload) and is_pointwise(op)
 
 
+def is_view_node(node: Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and is_view(node.target)
+
+
 def viewed_node(node: Node) -> Node:
     """The node whose memory this one looks at."""
-    while node.target is operator.getitem or (
-        isinstance(node.target, torch._ops.OpOverload) and is_view(node.target)
-    ):
+    while node.target is operator.getitem or is_view_node(node):
         node = node.all_input_nodes[0]
     return node
 

@@ -6,14 +6,13 @@ from typing import Any
 
 import torch
 from torch._inductor.pattern_matcher import stable_topological_sort
-from torch._inductor.utils import is_view
 from torch.fx import Node
 
 from torch_fp8_ascend.lowerings import layouts
 from torch_fp8_ascend.lowerings.expressions import REDUCTIONS, Axes, Expr, find
 from torch_fp8_ascend.lowerings.fusion import chains, rewriting
 from torch_fp8_ascend.lowerings.fusion.axes import equal
-from torch_fp8_ascend.lowerings.fusion.chains import Chain
+from torch_fp8_ascend.lowerings.fusion.chains import Chain, is_view_node
 from torch_fp8_ascend.lowerings.fusion.gemms import Site, is_cast
 from torch_fp8_ascend.ops import record
 
@@ -127,13 +126,9 @@ def _replace(chain: Chain, site: Site) -> None:
 def _returned_buffer(node: Node) -> Node | None:
     def is_returned(node: Node) -> bool:
         return any(
-            user.op == "output" or (_is_view(user) and is_returned(user)) for user in node.users
+            user.op == "output" or (is_view_node(user) and is_returned(user)) for user in node.users
         )
 
-    while _is_view(node):
+    while is_view_node(node):
         node = node.all_input_nodes[0]
     return node if is_returned(node) else None
-
-
-def _is_view(node: Node) -> bool:
-    return hasattr(node.target, "_schema") and is_view(node.target)  # type: ignore[arg-type]

@@ -12,7 +12,7 @@ from torch_fp8_ascend.lowerings.expressions import Axes, Expr, rounded, walk
 from torch_fp8_ascend.lowerings.fusion.axes import Labels, Matrix, Unreadable, union
 from torch_fp8_ascend.scaling.formats import FP8_DTYPES, FP8_MAX, SMALLEST_SCALE, WIDE_DTYPES
 
-aten, prims = torch.ops.aten, torch.ops.prims
+aten = torch.ops.aten
 FP32 = torch.float32
 
 RESHAPES = (aten.view, aten.reshape, aten._unsafe_view, aten.unsqueeze, aten.squeeze, aten.alias)
