@@ -27,7 +27,7 @@ def enabled():
 
 def pytest_collection_modifyitems(config, items):
     """Tests for another rig are deselected, not skipped: `make test` runs every rig."""
-    unmet = {"npu": [], "cuda": ["npu"], "cpu": ["npu", "accelerator"]}[DEVICE]
+    unmet = {"npu": ["cuda"], "cuda": ["npu"], "cpu": ["npu", "cuda", "accelerator"]}[DEVICE]
     other_rig = [item for item in items if any(map(item.get_closest_marker, unmet))]
     config.hook.pytest_deselected(items=other_rig)
     items[:] = [item for item in items if item not in other_rig]

@@ -7,6 +7,7 @@ import torch
 from torch.testing._internal.opinfo.core import ErrorInput, OpInfo, SampleInput
 
 from tests import reference
+from tests.blocks import FP4, PAIRINGS, block_call, grouped_call
 from tests.inputs import (
     BF16,
     E4M3,
@@ -64,7 +65,71 @@ def shared_calls(dtype):
         yield a, b, *rowwise, bias, FP32
 
 
+MX, NV, DEEPSEEK = ("1x32", "1x32"), ("1x16", "1x16"), ("1x128", "128x128")
+RAGGED, DECODE = (130, 140, 274), (3, 140, 160)  # a partial block on every edge
+
+
+def block_calls(version, dtype):
+    """Every row of the table of layouts, as (arguments up to the scales, bias, out_dtype)."""
+    fp8, mixed = (dtype, dtype), (dtype, E5M2 if dtype == E4M3 else E4M3)
+    mx_layouts = ("swizzled", "pairs", "plain")[: version + 1]
+    cases = [
+        *((RAGGED, pairing, ("plain", "padded")[version - 1], fp8) for pairing in PAIRINGS),
+        (RAGGED, DEEPSEEK, ("padded", "plain")[version - 1], mixed, "row_contiguous", True),
+        (DECODE, DEEPSEEK, "plain", fp8),
+        ((5, 140, 48), DEEPSEEK, "plain", fp8),  # one block along K, so A's scales look rowwise
+        ((4, 8, 0), DEEPSEEK, "plain", fp8),
+        *((RAGGED, MX, layout, fp8) for layout in mx_layouts),
+        (DECODE, MX, "swizzled", mixed),
+        (DECODE, MX, "pairs", fp8, "odd_offset", True),
+    ]
+    if dtype == E4M3:
+        cases += [
+            *((DECODE, MX, layout, (FP4, FP4)) for layout in mx_layouts),
+            ((130, 40, 50), MX, "swizzled", (FP4, FP4), "row_contiguous"),
+            ((130, 140, 82), NV, "swizzled", (FP4, FP4)),
+            (DECODE, NV, "swizzled", (FP4, FP4)),
+        ]
+    outputs = itertools.cycle((FP32, BF16, FP32, FP16, FP32, E5M2))
+    for number, (case, out_dtype) in enumerate(zip(cases, outputs, strict=False)):
+        yield block_call(version, *case), randn(case[0][1]) if number % 3 else None, out_dtype
+
+
+def grouped_calls(version, dtype):
+    """(arguments up to offs, bias, out_dtype), with empty and ragged groups in each cut."""
+    rows, fp8 = ("rowwise", "rowwise"), (dtype, E4M3)
+    sizes = 0, 135, 1, 0, 40
+    shapes = {"m": (180, 24, 144), "n": (24, 180, 144), "k": (24, 40, 176), None: (20, 24, 144)}
+    recipes = [(rows, "plain"), (DEEPSEEK, "padded"), (MX, "swizzled"), (MX, "pairs")]
+    cases = [(cut, sizes, size, *how, fp8) for cut, size in shapes.items() for how in recipes]
+    cases = cases if dtype == E4M3 else cases[version::5]
+    if dtype == E4M3:
+        cases += [
+            ("m", (100, 140), (240, 140, 160), ("128x128", "1x128"), "plain", fp8),
+            ("k", (100, 300, 7), (130, 24, 410), ("1x128", "1x128"), "plain", fp8),
+            ("m", (3, 2), (5, 24, 96), MX, "swizzled", (FP4, FP4)),
+            ("m", (0, 0), (0, 24, 32), rows, "plain", fp8),
+            ("m", (3, 2), (6, 24, 0), rows, "plain", fp8),
+        ]
+    outputs = itertools.cycle((FP32, None, FP32, FP16, E4M3))
+    for number, (case, out_dtype) in enumerate(zip(cases, outputs, strict=False)):
+        bias_shape = (None, [case[2][1]], [len(case[1]), case[2][1]])[number % 3]
+        yield grouped_call(version, *case), bias_shape and randn(*bias_shape), out_dtype
+
+
+def sample_grouped_v1(op, device, dtype, requires_grad, **kwargs):
+    for call, bias, out_dtype in grouped_calls(1, dtype):
+        yield SampleInput(*call, bias, scale(), out_dtype)
+
+
+def sample_grouped_v2(op, device, dtype, requires_grad, **kwargs):
+    for call, bias, out_dtype in grouped_calls(2, dtype):
+        yield SampleInput(*call, bias, out_dtype)
+
+
 def sample_v1(op, device, dtype, requires_grad, **kwargs):
+    for call, bias, out_dtype in block_calls(1, dtype):
+        yield SampleInput(*call, bias=bias, out_dtype=out_dtype)
     for *tensors, bias, out_dtype in shared_calls(dtype):
         yield SampleInput(*tensors, bias=bias, out_dtype=out_dtype)
     for k, out_dtype in itertools.product((64, 0), (E4M3, E5M2, BF16)):
@@ -74,6 +139,13 @@ def sample_v1(op, device, dtype, requires_grad, **kwargs):
 
 
 def sample_v2(op, device, dtype, requires_grad, **kwargs):
+    for call, bias, out_dtype in block_calls(2, dtype):
+        yield SampleInput(*call, bias, out_dtype)
+    a, b, scale_a, _, _, scale_b, _, _ = block_call(2, DECODE, NV, "swizzled", (FP4, FP4))
+    two_levels = ([*scales, scale(1)] for scales in (scale_a, scale_b))
+    yield SampleInput(a, b, *(x for s in two_levels for x in (s, [2, 0], [1, 0])), None, FP32)
+    a, b, *scales = block_call(2, (24, 400, 160), DEEPSEEK, dtypes=(dtype, E4M3))
+    yield SampleInput(a.t(), b.t(), *scales, None, FP32, (0, 1))
     for call in shared_calls(dtype):
         yield SampleInput(*as_v2(*call))
     for size in ((32, 32, 32), (24, 48, 80)):
@@ -94,13 +166,13 @@ def bad_calls():
         (dict(a=a[None]), "mat_a must be a matrix"),
         (dict(b=b[0]), "mat_b must be a matrix"),
         (dict(b=b[:16]), "mat_a and mat_b shapes cannot be multiplied"),
-        (dict(a=randn(16, 32, dtype=BF16)), "mat_a must be torch.float8_e4m3fn or"),
-        (dict(b=b.view(torch.float8_e4m3fnuz)), "mat_b must be torch.float8_e4m3fn or"),
-        (dict(scale_a=scale(15, 1)), "scale_a must have one element"),
-        (dict(scale_a=scale(1, 16)), "scale_a must have one element"),
-        (dict(scale_b=scale(48, 1)), "scale_b must have one element"),
-        (dict(scale_b=scale(1, 1, 1)), "scale_b must have one element"),
-        (dict(scale_a=scale_a.half()), "scale_a must be torch.float32"),
+        (dict(a=randn(16, 32, dtype=BF16)), "mat_a must be torch.float8_e4m3fn, "),
+        (dict(b=b.view(torch.float8_e4m3fnuz)), "mat_b must be torch.float8_e4m3fn, "),
+        (dict(scale_a=scale(15, 1)), "scale_a fits no"),
+        (dict(scale_a=scale(1, 16)), "scale_a fits no"),
+        (dict(scale_b=scale(47, 1)), "scale_b fits no"),
+        (dict(scale_b=scale(1, 1, 1)), "scale_b fits no"),
+        (dict(scale_a=scale_a.half()), "scale_a fits no"),
         (dict(bias=randn(47)), "bias must have N = 48 elements"),
         (dict(bias=full((48,), 1, torch.int32)), "bias must be torch.float32, "),
         (dict(out_dtype=torch.int8), "out_dtype must be torch.float32, "),
@@ -143,6 +215,34 @@ def errors_v2(op, device, **kwargs):
         yield error(message, a, b, scales, labels, [], [scale_b], [ROWWISE], [], None, BF16)
 
 
+def bad_grouped_calls():
+    a, b, scale_a, scale_b, offs = grouped_call(1, "m", (5, 11), (16, 48, 32), ("rowwise",) * 2)
+    good = dict(a=a, b=b, scale_a=scale_a, scale_b=scale_b, offs=offs, bias=None)
+    for change, message in (
+        (dict(a=a[0]), "must each be 2-D or 3-D"),
+        (dict(offs=None), "offs must be given"),
+        (dict(a=a.view(2, 8, 32)), "offs must be None"),
+        (dict(offs=offs.long()), "offs must be torch.int32"),
+        (dict(offs=offs[None]), "offs must be 1-D"),
+        (dict(offs=offs[:1]), "mat_b and offs must have the same number of groups"),
+        (dict(b=b[:, :16]), "mat_a and mat_b shapes cannot be multiplied"),
+        (dict(scale_b=scale_b[0]), "scale_b fits no"),
+        (dict(bias=randn(3, 48)), "bias must have N = 48 elements or shape (2, 48)"),
+        *([(dict(offs=offs.cpu()), "offs must be on ")] if not a.is_cpu else []),
+    ):
+        yield (good | change).values(), message
+
+
+def errors_grouped_v1(op, device, **kwargs):
+    for call, message in bad_grouped_calls():
+        yield error(message, *call)
+
+
+def errors_grouped_v2(op, device, **kwargs):
+    for (*tensors, offs, bias), message in bad_grouped_calls():
+        yield error(message, *as_v2(*tensors)[:-2], offs, bias)
+
+
 def opinfo(name, ref, sample, errors):
     return OpInfo(
         name,
@@ -152,10 +252,13 @@ def opinfo(name, ref, sample, errors):
         sample_inputs_func=sample,
         error_inputs_func=errors,
         supports_autograd=False,
+        supports_out="grouped" not in name,
     )
 
 
 op_db = [
     opinfo("_scaled_mm", reference.scaled_mm, sample_v1, errors_v1),
     opinfo("_scaled_mm_v2", reference.scaled_mm_v2, sample_v2, errors_v2),
+    opinfo("_scaled_grouped_mm", reference.grouped_mm, sample_grouped_v1, errors_grouped_v1),
+    opinfo("_scaled_grouped_mm_v2", reference.grouped_mm_v2, sample_grouped_v2, errors_grouped_v2),
 ]

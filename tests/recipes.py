@@ -97,3 +97,37 @@ def eight_blocks(xs, weight, weight_scale):
     second = rms_norm(first * xs[2], 2.0)
     third = second - xs[3]
     return linear(multiply(third, rowwise=True), weight, weight_scale), first, second, third
+
+
+def in_blocks(x):
+    split = x.view(*x.shape[:-1], -1, 128).float()
+    scale = split.abs().amax(-1, keepdim=True).clamp(min=1e-12) / 448
+    return (split / scale).clamp(-448, 448).to(E4M3).view(x.shape), scale.squeeze(-1)
+
+
+def as_vllm_groups(x):
+    groups = x.reshape(-1, 128)
+    scale = groups.abs().max(dim=-1, keepdim=True)[0].clamp(min=1e-10).float() / 448
+    data = (groups / scale).clamp(-448, 448).to(E4M3)
+    return data.reshape(x.shape), scale.reshape(*x.shape[:-1], -1)
+
+
+def with_cublas_strides(x):
+    split = x.flatten(0, -2).unflatten(1, (-1, 128))
+    factor = 448 / split.abs().amax(2).float().clamp(min=1e-4)
+    data = (split * factor.unsqueeze(2)).to(E4M3).view(x.shape)
+    return data, (1 / factor).t().contiguous().t()
+
+
+def our_block_op(x):
+    return fp8.quantize(x, "1x128")
+
+
+BLOCK_SPELLINGS = (in_blocks, as_vllm_groups, with_cublas_strides, our_block_op)
+
+
+def block_linear(quantized, weight, weight_scale, bias=None, out_dtype=torch.bfloat16):
+    """`weight` is (N, K), with a scale for each 128x128 block."""
+    a, scale_a = (tensor.flatten(0, -2) for tensor in quantized)
+    out = torch._scaled_mm(a, weight.t(), scale_a, weight_scale.t(), bias, None, out_dtype)
+    return out.view(*quantized[0].shape[:-1], -1)

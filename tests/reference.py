@@ -1,5 +1,7 @@
 """The ops in float64 NumPy, with a derived bound on each element. Shares no code with them."""
 
+import itertools
+from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
@@ -36,6 +38,9 @@ def fp8_table(dtype):
 
 
 def values(tensor):
+    if tensor.dtype == torch.float8_e8m0fnu:
+        codes = tensor.view(torch.uint8).cpu().numpy()
+        return np.where(codes == 255, np.nan, 2.0 ** (codes - 127.0))
     if tensor.dtype.itemsize == 1:
         return fp8_table(tensor.dtype)[tensor.view(torch.uint8).cpu().numpy()]
     return tensor.detach().cpu().double().numpy()
@@ -64,23 +69,55 @@ def hopper_truncation(a, b, promote_every):
     return error
 
 
+def rows_by_k(operand):
+    """The values of an operand whose last dimension is K, with FP4 unpacked."""
+    if operand.dtype != torch.float4_e2m1fn_x2:
+        return values(operand)
+    sizes = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    codes = operand.view(torch.uint8).cpu().numpy()
+    halves = np.stack([codes % 16, codes // 16], -1).reshape(*codes.shape[:-1], 2 * codes.shape[-1])
+    return np.concatenate([sizes, -sizes])[halves]
+
+
+def blockwise_sum(x, w, spread_x, spread_w, on_hopper, fast=False, first_k=0):
+    """The sum and its error, for operands and per-element scales that are all (rows, K)."""
+    k = x.shape[1]
+    left, right = x * spread_x, w * spread_w
+    error = (k + 4) * FP32_STEP * (abs(left) @ abs(right).T) + k * 2.0**-149
+    if on_hopper and k:
+        changes = np.diff(np.concatenate([spread_x, spread_w]), axis=1).any(0).nonzero()[0] + 1
+        promotions = [] if fast else range(-first_k % 128, k, 128)
+        for low, high in itertools.pairwise(sorted({0, *changes, *promotions, k})):
+            lost = hopper_truncation(x[:, low:high], w[:, low:high].T, high - low)
+            error += lost * np.outer(spread_x[:, low], spread_w[:, low])
+    return left @ right.T, error
+
+
+def finished(value, error, bias, scale_result, out_dtype):
+    error = error + 4 * FP32_STEP * (abs(value) + abs(bias))
+    applies = scale_result is not None and out_dtype.itemsize == 1
+    rescale = values(scale_result).item() if applies else 1.0
+    return Expected((value + bias) * rescale, error * abs(rescale), out_dtype)
+
+
 @np.errstate(invalid="ignore")
 def scaled_mm(
     a, b, scale_a, scale_b, bias=None, scale_result=None, out_dtype=None, use_fast_accum=False
 ):
-    out_dtype = out_dtype or a.dtype
+    offset = 0.0 if bias is None else values(bias).reshape(1, -1)
+    finish = offset, scale_result, out_dtype or a.dtype
+    on_hopper = a.is_cuda and a.dtype in (torch.float8_e4m3fn, torch.float8_e5m2)
+    if hasattr(scale_b, "spread"):  # from tests.blocks
+        spreads = scale_a.spread, scale_b.spread
+        return finished(
+            *blockwise_sum(rows_by_k(a), rows_by_k(b.t()), *spreads, on_hopper), *finish
+        )
     x, y, k = values(a), values(b), a.shape[1]
     error = k * FP32_STEP * (abs(x) @ abs(y))
-    if a.is_cuda and a.itemsize == 1:
+    if on_hopper:
         error += hopper_truncation(x, y, k if use_fast_accum and k <= 32768 else 128)
     scale = values(scale_a).reshape(-1, 1) * values(scale_b).reshape(1, -1) if k else 0.0
-    offset = 0.0 if bias is None else values(bias).reshape(1, -1)
-    value = x @ y * scale
-    error = error * abs(scale) + 4 * FP32_STEP * (abs(value) + abs(offset))
-    rescale = values(scale_result).item() if scale_result is not None else 1.0
-    if out_dtype.itemsize > 1:
-        rescale = 1.0
-    return Expected((value + offset) * rescale, error * abs(rescale), out_dtype)
+    return finished(x @ y * scale, error * abs(scale), *finish)
 
 
 def scaled_mm_v2(
@@ -99,7 +136,45 @@ def scaled_mm_v2(
 ):
     k_dim_a, k_dim_b = contraction_dim or (1, 0)
     a, b = a.movedim(k_dim_a, 1), b.movedim(k_dim_b, 0)
-    return scaled_mm(a, b, scale_a[0], scale_b[0], bias, None, out_dtype, use_fast_accum)
+    first = scale_a[0]
+    if second_levels := [*scale_a[1:], *scale_b[1:]]:
+        first = SimpleNamespace(spread=first.spread * np.prod([x.item() for x in second_levels]))
+    return scaled_mm(a, b, first, scale_b[0], bias, None, out_dtype, use_fast_accum)
+
+
+def grouped_mm(
+    a, b, scale_a, scale_b, offs=None, bias=None, scale_result=None, out_dtype=None, fast=False
+):
+    """Offsets are clamped to be in order and in bounds. What lies past the last one is zero."""
+    sides = (rows_by_k(a), scale_a.spread), (rows_by_k(b.mT), scale_b.spread)
+    (m, k), n = sides[0][0].shape[-2:], b.shape[-1]
+    cut = {(2, 3): 0, (3, 2): 1, (2, 2): 2, (3, 3): None}[a.dim(), b.dim()]
+    count = len(a if offs is None else offs)
+    if offs is not None:
+        ends = np.maximum.accumulate(np.clip([0, *offs.tolist()], 0, (m, n, k)[cut]))
+    value, error, offset = np.zeros((3, count if cut in (2, None) else 1, m, n))
+    on_hopper = a.is_cuda and a.dtype != torch.float4_e2m1fn_x2
+    for group in range(count):
+        part = [slice(0, None)] * 3
+        if cut is not None:
+            part[cut] = slice(ends[group], ends[group + 1])
+        (x, spread_x), (w, spread_w) = (
+            [(t[group] if t.ndim == 3 else t)[rows, part[2]] for t in side]
+            for side, rows in zip(sides, part, strict=False)
+        )
+        where = group % len(value), *part[:2]
+        sums = blockwise_sum(x, w, spread_x, spread_w, on_hopper, fast, part[2].start)
+        value[where], error[where] = sums
+        if bias is not None:
+            offset[where] = np.broadcast_to(values(bias), (count, n))[group, part[1]]
+    shape = value.shape[cut in (0, 1) :]
+    arrays = (array.reshape(shape) for array in (value, error, offset))
+    return finished(*arrays, scale_result, out_dtype or torch.bfloat16)
+
+
+def grouped_mm_v2(a, b, scale_a, _, __, scale_b, ___, ____, offs=None, bias=None, *rest):
+    out_dtype, _, fast = *rest, *(None, (), False)[len(rest) :]
+    return grouped_mm(a, b, scale_a[0], scale_b[0], offs, bias, None, out_dtype, fast)
 
 
 @np.errstate(invalid="ignore")
@@ -131,6 +206,28 @@ def quantize(x, rowwise, dtype):
     with np.errstate(invalid="ignore"):
         data = rounded(rounded(exact / scale, torch.float32), dtype)
     return data.reshape(x.shape), scale if rowwise else scale.reshape(1, 1)
+
+
+def quantize_blocks(x, recipe, dtype):
+    """Data, and the plain grid of scales. MX follows the OCP rule, which rounds exponents down."""
+    height, width = map(int, recipe.split("x"))
+    exact, largest = values(x), FORMATS[dtype][2]
+    amax = np.maximum.reduceat(abs(exact), range(0, x.shape[-1], width), -1)
+    if height > 1:
+        amax = np.maximum.reduceat(amax, range(0, x.shape[-2], height), -2)
+    if width == 32:
+        with np.errstate(divide="ignore"):
+            scale = 2.0 ** np.maximum(np.floor(np.log2(amax)) - np.floor(np.log2(largest)), -127)
+    else:
+        scale = np.maximum(rounded(amax / largest, torch.float32), 2.0**-126)
+    divisor = spread(np.maximum(scale, 2.0**-126), recipe, x.shape)
+    return rounded(rounded(exact / divisor, torch.float32), dtype), scale
+
+
+def spread(grid, recipe, shape):
+    height, width = map(int, recipe.split("x"))
+    grid = grid.repeat(height, -2) if height > 1 else grid
+    return grid.repeat(width, -1)[tuple(map(slice, shape))]
 
 
 def opcheck(op, *args, **kwargs):

@@ -1,19 +1,26 @@
-"""`make ascend-check`: every kernel that we ship, through Huawei's compiler for the 950."""
+"""`make ascend-check`: every kernel that we ship, through Huawei's compiler for the 950.
+
+Arguments name the families to check, if not all.
+"""
 
 import json
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.ascend_compile.rig import CAPACITY, compile_all, faults
+from tests.ascend_compile.rig import CAPACITY, WORKERS, compile_all, faults
 from tests.processes import DOUBLE, ROOT
 
+# Each share is collected by a process of its own.
+SHARES = (("gemm", "eager_op", "block", "grouped"), ("fusion", "block_fusion"))
 
-def shipped_jobs():
+
+def shipped_jobs(families):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "jobs.json")
-        command = [DOUBLE, "-m", "tests.ascend_compile.shipped", path]
+        command = [DOUBLE, "-m", "tests.ascend_compile.collect", path, *families]
         done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
         if done.returncode:
             sys.exit(f"could not collect the kernels:\n{done.stderr}")
@@ -36,4 +43,6 @@ def check(jobs):
 
 
 if __name__ == "__main__":
-    sys.exit(check(shipped_jobs()))
+    with ThreadPoolExecutor(WORKERS) as pool:
+        shares = list(pool.map(shipped_jobs, [sys.argv[1:]] if sys.argv[1:] else SHARES))
+    sys.exit(check([job for share in shares for job in share]))

@@ -152,5 +152,7 @@ if __name__ == "__main__":
                 result = compile_job(json.loads(line), Path(name))
             except (triton.CompilationError, RuntimeError, subprocess.CalledProcessError) as error:
                 log = (getattr(error, "stderr", None) or b"").decode()
-                result = {"error": errors_in(log) or f"{error} {error.__cause__}"[-600:]}
+                while error.__cause__:
+                    error = error.__cause__
+                result = {"error": errors_in(log) or str(error)[-600:]}
         print("RESULT", json.dumps(result), flush=True)

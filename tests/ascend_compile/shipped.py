@@ -1,27 +1,15 @@
-"""Makes the package launch every kernel that it ships for the 950, and saves each as a job.
+"""Every kernel that the package ships for tensorwise and rowwise scales on the 950."""
 
-Runs on the NPU double: shipped.py OUTPUT.json
-"""
-
-import contextlib
-import dataclasses
 import itertools
-import json
-import sys
-from pathlib import Path
-from unittest import mock
 
-import npu_double
 import torch
 import torch.nn.functional as F
 
 import torch_fp8_ascend as fp8
 from tests import epilogues, recipes
-from tests.ascend_compile.capture import job_for
+from tests.ascend_compile.launching import at_every_tile, at_largest_tile, every_launch
 from tests.inputs import BF16, E4M3, E5M2, FP16, FP32, gemm_inputs, randn, scale
-from torch_fp8_ascend import targets
 
-TARGET = targets.target_for(torch.device("npu", 0))
 BY_ROW = ("row_contiguous", "row_contiguous")
 
 
@@ -50,43 +38,6 @@ def gemm_variants(k):
     }
 
 
-@contextlib.contextmanager
-def choosing(index):
-    """Forces one tile of those that a call may take. Yields the list of them, once known."""
-    offered = []
-
-    def tiles(needs):
-        offered[:] = TARGET.tiles(needs)
-        return [offered[index]]
-
-    with mock.patch.object(
-        targets, "target_for", lambda _: dataclasses.replace(TARGET, tiles=tiles)
-    ):
-        yield offered
-
-
-def launch_at_tile(index, function, *args, compile=None):
-    """The first kernel that a call launches, and the tiles that it could have taken."""
-    npu_double.launches.clear()
-    torch._dynamo.reset()
-    with choosing(index) as offered, torch._inductor.config.patch(force_disable_caches=True):
-        (function if compile is None else torch.compile(function, fullgraph=True, **compile))(*args)
-    return npu_double.launches[0], offered
-
-
-def at_every_tile(name, native, function, *args, **options):
-    index, offered = 0, [None]
-    while index < len(offered):
-        launch, offered = launch_at_tile(index, function, *args, **options)
-        yield job_for(launch, f"{name}, {offered[index]}", native)
-        index += 1
-
-
-def at_largest_tile(name, native, function, *args, **options):
-    launch, offered = launch_at_tile(-1, function, *args, compile=options)
-    return job_for(launch, f"{name}, {offered[-1]}", native)
-
-
 def gemm_then(epilogue):
     return lambda call, x: epilogue(torch._scaled_mm(*call), x)
 
@@ -113,18 +64,6 @@ def gemm_jobs():
     for name, epilogue in (epilogues.FUSED | epilogues.UNFUSED_ON_ASCEND).items():
         kind = "+" if name in epilogues.FUSED else "before"
         yield at_largest_tile(f"template {kind} {name}", True, gemm_then(epilogue), usual, x)
-
-
-def every_launch(name, function, *args, compile=None, native=False):
-    npu_double.launches.clear()
-    torch._dynamo.reset()
-    with torch._inductor.config.patch(force_disable_caches=True):
-        (function if compile is None else torch.compile(function, fullgraph=True, **compile))(*args)
-    ours = list(npu_double.launches)
-    inductors = ("triton_poi", "triton_per", "triton_red")
-    assert not any(x.kernel.__name__.startswith(inductors) for x in ours), f"{name} is not fused"
-    for number, launch in enumerate(ours, 1):
-        yield job_for(launch, f"{name} ({number} of {len(ours)})", native and number == 1)
 
 
 def eager_op_jobs():
@@ -212,7 +151,3 @@ def fusion_jobs():
         yield from every_launch(
             f"fused, eight blocks, K={k}", recipes.eight_blocks, *call, compile={}
         )
-
-
-if __name__ == "__main__":
-    Path(sys.argv[1]).write_text(json.dumps([*gemm_jobs(), *eager_op_jobs(), *fusion_jobs()]))

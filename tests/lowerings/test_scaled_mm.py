@@ -18,7 +18,16 @@ from tests.reference import assert_matches, assert_same_bits
 each_op = pytest.mark.parametrize("op", op_db, ids=lambda op: op.name)
 
 
-@each_op
+@pytest.mark.parametrize("op", op_db[2:], ids=lambda op: op.name)
+def test_grouped_calls_trace(op):
+    calls = [(sample.input, *sample.args) for sample in op.sample_inputs(DEVICE, E4M3)][::3]
+    results, ran = run_compiled(lambda calls: [op.op(*args) for args in calls], calls)
+    for result, args in zip(results, calls, strict=True):
+        assert_matches(result, op.ref(*args))
+    assert ran.count("eager") == sum(result.numel() > 0 for result in results)
+
+
+@pytest.mark.parametrize("op", op_db[:2], ids=lambda op: op.name)
 @pytest.mark.parametrize("share", range(4))
 def test_every_sample(op, share):
     samples = list(op.sample_inputs(DEVICE, E4M3))[share::4]

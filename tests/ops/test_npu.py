@@ -6,14 +6,9 @@ import torch
 import torch_fp8_ascend as fp8
 from tests import reference
 from tests.compiling import compiled
-from tests.devices import ON_DOUBLE, launches
 from tests.inputs import (
     BF16,
-    BLOCK_1X32,
-    BLOCK_1X128,
-    BLOCK_128X128,
     E4M3,
-    FP16,
     FP32,
     full,
     gemm_inputs,
@@ -41,45 +36,6 @@ def test_the_stock_int8_failure_and_our_fix():
         torch._scaled_mm(*call)
     fp8.enable("npu")
     assert_matches(torch._scaled_mm(*call), reference.scaled_mm(*call))
-
-
-def block_scaled_calls():
-    a, b, *_ = gemm_inputs(16, 256, 256)
-    e8m0 = [full((rows, 4, 2), 127, torch.uint8).view(torch.float8_e8m0fnu) for rows in (16, 256)]
-    e8m0[1] = e8m0[1].transpose(0, 1)  # the vendor wants B's scales transposed as B is
-    for scales, labels in (
-        ((scale(16, 2), scale(2, 2).t()), (BLOCK_1X128, BLOCK_128X128)),
-        (e8m0, (BLOCK_1X32, BLOCK_1X32)),
-    ):
-        yield torch._scaled_mm, (a, b, *scales, None, None)
-        yield (
-            torch._scaled_mm_v2,
-            (a, b, [scales[0]], [labels[0]], [], [scales[1]], [labels[1]], [], None),
-        )
-
-
-@pytest.mark.parametrize("mode", ["eager", "out", "compiled"])
-def test_block_scales_go_to_the_vendor_kernel(mode):
-    for op, call in block_scaled_calls():
-        with fp8.record() as calls, launches() as kernels:
-            if mode == "out":
-                result = op(*call, None, out=full((0,), 0, FP16))
-            else:
-                result = (op if mode == "eager" else compiled(lambda *x, op=op: op(*x)))(
-                    *call, FP16
-                )
-        assert (result.dtype, result.shape, kernels) == (FP16, (16, 256), [])
-        assert [entry.path for entry in calls] == ["stock"]
-        if ON_DOUBLE:
-            import npu_double
-
-            assert npu_double.cann_variable("vendor_gemm_out_dtype") == 1  # CANN's code for fp16
-
-
-def test_the_vendor_kernel_never_gets_an_int8_output():
-    for op, call in block_scaled_calls():
-        with pytest.raises(RuntimeError, match="out_dtype must be Float32, BFloat16, or Float16"):
-            op(*call, None)
 
 
 def linear(a, weight, scale_a, scale_b):

@@ -19,8 +19,11 @@ def call(function, sample, **more):
     return function(sample.input, *sample.args, **sample.kwargs | more)
 
 
-def has_work(sample):
-    return sample.input.numel() > 0 and sample.args[0].numel() > 0
+dense = [op for op in op_db if op.supports_out]
+
+
+def has_work(op, sample, result):
+    return result.numel() > 0 and (sample.input.numel() > 0 or op not in dense)
 
 
 class TestOps(TestCase):
@@ -31,9 +34,9 @@ class TestOps(TestCase):
                 result = call(op, sample)
             assert_matches(result, call(op.ref, sample))
             assert result.is_contiguous() and result.device == sample.input.device
-            assert len(kernels) == has_work(sample)
+            assert len(kernels) == has_work(op, sample, result)
 
-    @ops(op_db, allowed_dtypes=[E4M3])
+    @ops(dense, allowed_dtypes=[E4M3])
     def test_out(self, device, dtype, op):
         for sample in op.sample_inputs(device, dtype):
             expected = call(op.ref, sample)
@@ -42,7 +45,7 @@ class TestOps(TestCase):
                 with launches() as kernels:
                     assert call(op, sample, out=out) is out
                 assert_matches(out, expected)
-                assert len(kernels) == has_work(sample)
+                assert len(kernels) == has_work(op, sample, out)
 
     @ops(op_db, dtypes=OpDTypes.none)
     def test_errors_come_before_any_write(self, device, op):
@@ -51,8 +54,9 @@ class TestOps(TestCase):
                 with self.assertRaisesRegex(bad.error_type, bad.error_regex) as caught:
                     call(op, bad.sample_input)
                 out = full((3, 5), 7, torch.bfloat16)
-                with self.assertRaises(bad.error_type):
-                    call(op, bad.sample_input, out=out)
+                if op.supports_out:
+                    with self.assertRaises(bad.error_type):
+                        call(op, bad.sample_input, out=out)
             assert isinstance(caught.exception, RuntimeError)
             assert not kernels and out.shape == (3, 5) and (values(out) == 7).all()
 
@@ -63,14 +67,14 @@ class TestOps(TestCase):
         for sample in samples:
             arguments = (sample.input, *sample.args), sample.kwargs
             torch.library.opcheck(overload, *arguments, test_utils="test_faketensor")
-        for sample in (samples[4], samples[-1]):
+        for sample in (samples[1], samples[-1]):
             opcheck(overload, sample.input, *sample.args, **sample.kwargs)
 
-    @ops(op_db, allowed_dtypes=[E4M3])
+    @ops(dense, allowed_dtypes=[E4M3])
     def test_pytorchs_own_samples(self, device, dtype, op):
         theirs = [x for x in common_methods_invocations.op_db if x.name == f"torch.{op.name}"]
         samples = [sample for x in theirs for sample in x.sample_inputs(device, dtype)]
-        if op.name == "_scaled_mm_v2":  # on CUDA they include block scales, which go to cuBLAS
+        if op.name == "_scaled_mm_v2":  # on CUDA they include block scales: see test_blocks.py
             samples = [sample for sample in samples if int(sample.args[2][0]) in (0, 1)]
         assert samples
         for sample in samples:

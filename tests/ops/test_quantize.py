@@ -158,7 +158,7 @@ def test_messages():
     x, data = randn(4, 32), full((4, 32), 1, E4M3)
     assert_expected_inline(
         message(fp8.quantize, x, "per_row"),
-        """recipe must be 'tensorwise' or 'rowwise', but got 'per_row'""",
+        """recipe must be 'tensorwise', 'rowwise', '1x128', '128x128' or '1x32', but got 'per_row'""",
     )
     assert_expected_inline(
         message(fp8.quantize, x, 1), """recipe must be a name or a ScalingType, but got 1"""
@@ -177,7 +177,7 @@ def test_messages():
     )
     assert_expected_inline(
         message(fp8.dequantize, data, scale(32), BF16),
-        """scale must have one element (tensorwise) or shape (4, 1) (rowwise), but got shape (32,)""",
+        """scale must be one float32 (tensorwise), torch.float32 (4, 1) (rowwise), torch.float32 (4, 1) (1x128), torch.float32 (1, 1) (128x128) or torch.float8_e8m0fnu (4, 1, 2) (1x32), but got torch.float32 (32,)""",
     )
     assert_expected_inline(
         message(fp8.dequantize, x, scale(), BF16),

@@ -8,7 +8,22 @@ import torch_fp8_ascend as fp8
 from tests import reference
 from tests.compiling import compiled
 from tests.devices import launches
-from tests.inputs import BF16, DEVICE, E4M3, E5M2, FP32, OUTPUTS, PAIRS, as_v2, full, randn, scale
+from tests.inputs import (
+    BF16,
+    BLOCK_1X32,
+    BLOCK_1X128,
+    BLOCK_128X128,
+    DEVICE,
+    E4M3,
+    E5M2,
+    FP32,
+    OUTPUTS,
+    PAIRS,
+    as_v2,
+    full,
+    randn,
+    scale,
+)
 from tests.reference import assert_matches, values
 
 
@@ -88,6 +103,32 @@ def test_long_sums_of_positive_terms(k, out_dtype, fast):
     a, w = ((torch.rand(16, k) + 0.5).to(E4M3).to(DEVICE) for _ in range(2))
     call = a, w.t(), scale(16, 1) / k, scale(1, 16) * 100, None, None, out_dtype, fast
     assert_matches(torch._scaled_mm(*call), reference.scaled_mm(*call))
+
+
+DEEPSEEK_B = [[1.0, 2.0], [3.0, 4.0]]
+HALVES = np.repeat([512, 768], 128)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_block_scales_in_either_order(run, transposed):
+    """Decode tiles are narrower than a block on each chip."""
+    scales = [full((16, 2), 1), torch.tensor(DEEPSEEK_B).to(DEVICE)]
+    scales = [s.t().contiguous().t() if transposed else s for s in scales]
+    result = run(torch._scaled_mm, ones(16, 256), ones(256, 256).t(), *scales, None, None, BF16)
+    assert (values(result) == HALVES).all()
+
+
+def test_scale_padding_is_not_data(run):
+    padded = torch.tensor(DEEPSEEK_B + [[np.nan] * 2] * 2).to(DEVICE)
+    scales = [full((16, 2), 1)], [BLOCK_1X128], [], [padded], [BLOCK_128X128], []
+    result = run(torch._scaled_mm_v2, ones(16, 256), ones(256, 256).t(), *scales, None, BF16)
+    assert (values(result) == HALVES).all()
+
+
+def test_swizzled_scales(run):
+    side = [full((512,), 127, torch.uint8).view(torch.float8_e8m0fnu)], [BLOCK_1X32], [1]
+    result = run(torch._scaled_mm_v2, ones(128, 128), ones(128, 128).t(), *side, *side, None, BF16)
+    assert (values(result) == 128).all()
 
 
 def test_a_row_of_zeros_gives_the_bias(run):

@@ -132,15 +132,29 @@ def test_messages():
     )
     assert_expected_inline(
         message(a.view(torch.float8_e5m2fnuz), b, *scales),
-        """mat_a must be torch.float8_e4m3fn or torch.float8_e5m2, but got torch.float8_e5m2fnuz""",
+        """mat_a must be torch.float8_e4m3fn, torch.float8_e5m2 or torch.float4_e2m1fn_x2 on both sides, but got torch.float8_e5m2fnuz""",
     )
     assert_expected_inline(
         message(a, b, scale_a, scale_b.t()),
-        """scale_b must have one element (tensorwise) or shape (1, 48) or (48,) (rowwise), but got shape (48, 1)""",
+        """\
+scale_b fits no recipe: got torch.float32 (16, 1) by torch.float32 (48, 1). M = 16, N = 48, K = 32 would take
+  tensorwise/rowwise, in torch.float32: scale_a one element, (16, 1) or (16,); scale_b one element, (1, 48) or (48,)
+  1x128 by 128x128, in torch.float32: scale_a (16, 1); scale_b (1, 1) or (4, 1)
+  128x128 by 1x128, in torch.float32: scale_a (1, 1) or (1, 4); scale_b (1, 48)
+  1x128 by 1x128, in torch.float32: scale_a (16, 1); scale_b (1, 48)
+  128x128 by 128x128, in torch.float32: scale_a (1, 1) or (1, 4); scale_b (1, 1) or (4, 1)
+  1x32 by 1x32, in torch.float8_e8m0fnu: scale_a (16, 1, 2) or (512,) swizzled and contiguous; scale_b (1, 48, 2) or (512,) swizzled and contiguous""",
     )
     assert_expected_inline(
         message(a, b, scale_a.half(), scale_b),
-        """scale_a must be torch.float32, but got torch.float16""",
+        """\
+scale_a fits no recipe: got torch.float16 (16, 1) by torch.float32 (1, 48). M = 16, N = 48, K = 32 would take
+  tensorwise/rowwise, in torch.float32: scale_a one element, (16, 1) or (16,); scale_b one element, (1, 48) or (48,)
+  1x128 by 128x128, in torch.float32: scale_a (16, 1); scale_b (1, 1) or (4, 1)
+  128x128 by 1x128, in torch.float32: scale_a (1, 1) or (1, 4); scale_b (1, 48)
+  1x128 by 1x128, in torch.float32: scale_a (16, 1); scale_b (1, 48)
+  128x128 by 128x128, in torch.float32: scale_a (1, 1) or (1, 4); scale_b (1, 1) or (4, 1)
+  1x32 by 1x32, in torch.float8_e8m0fnu: scale_a (16, 1, 2) or (512,) swizzled and contiguous; scale_b (1, 48, 2) or (512,) swizzled and contiguous""",
     )
     assert_expected_inline(
         message(a, b, *scales, randn(16)), """bias must have N = 48 elements, but got shape (16,)"""

@@ -5,6 +5,7 @@ from expecttest import assert_expected_inline
 
 from tests.inputs import BF16, E4M3, E5M2, FP32
 from torch_fp8_ascend.scaling.describe import Gemm, Operand
+from torch_fp8_ascend.scaling.layouts import Grid
 from torch_fp8_ascend.scaling.recipes import Recipe
 from torch_fp8_ascend.targets.ascend import ascend_950
 from torch_fp8_ascend.targets.hopper import hopper
@@ -15,7 +16,7 @@ ASCEND, HOPPER = ascend_950(36), hopper(132)
 
 
 def plan(target, m, n=4096, k=4096, b_dtype=E4M3, out_dtype=BF16, fast=True, aligned=True):
-    operands = Operand(E4M3, 1, Recipe.ROWWISE), Operand(b_dtype, 0, Recipe.ROWWISE)
+    operands = Operand(E4M3, 1, Grid(Recipe.ROWWISE)), Operand(b_dtype, 0, Grid(Recipe.ROWWISE))
     return plan_gemm(target, Gemm(m, n, k, *operands, out_dtype, fast), Memory(True, True, aligned))
 
 
@@ -46,8 +47,8 @@ def test_thousands_of_ms_share_a_few_kernels(target):
 
 
 def test_only_ascend_widens_and_only_mixed_operands():
-    assert plan(ASCEND, 64, b_dtype=E5M2).widen
-    assert not plan(ASCEND, 64).widen and not plan(HOPPER, 64, b_dtype=E5M2).widen
+    assert plan(ASCEND, 64, b_dtype=E5M2).multiply == "widened"
+    assert plan(ASCEND, 64).multiply == plan(HOPPER, 64, b_dtype=E5M2).multiply == "fp8"
 
 
 def test_no_hopper_switch_reaches_ascend():

@@ -9,6 +9,9 @@ from torch_fp8_ascend.scaling.sizes import cdiv
 # dimension that is contiguous in memory.
 Access = Literal["descriptor", "k_contiguous", "row_contiguous"]
 
+# What the matrix unit is given: FP8 as it is, operands widened to 16 bits, or FP8 with MX scales.
+Multiply = Literal["fp8", "widened", "dot_scaled"]
+
 
 @dataclass(frozen=True)
 class Tile:
@@ -40,24 +43,25 @@ class GemmConfig:
     max_programs: int
     access_a: Access
     access_b: Access
-    widen: bool  # multiply in bf16
+    multiply: Multiply
     promote_every: int | None  # products between moves of the sum into fp32; None for the default
     splits: int = 1  # programs that share each tile's sum over K
+    # The loops that a group's share of K takes. A second starts the rest on a block of scales.
+    # A third leaves the middle in whole steps, where only those load fast.
+    k_parts: int = 1
 
     def constexprs(self) -> dict[str, object]:
-        """The switches of the main loop, for the eager kernel and the template alike."""
+        """The switches of the main loop, for the eager kernels and the template alike."""
         return {
             "BLOCK_M": self.tile.m,
             "BLOCK_N": self.tile.n,
             "BLOCK_K": self.tile.k,
             "GROUP_M": self.tile.group_m,
             "SWAP": self.tile.swap,
-            "FLATTEN": self.tile.flatten,
             "ACCESS_A": self.access_a,
             "ACCESS_B": self.access_b,
-            "WIDEN": self.widen,
+            "MULTIPLY": self.multiply,
             "PROMOTE_EVERY": self.promote_every,
-            "SPLITS": self.splits,
         }
 
 

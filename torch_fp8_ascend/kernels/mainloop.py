@@ -1,13 +1,15 @@
 """The scaled GEMM of one output tile, shared by the eager kernel and the Inductor template.
 
 The template splices in the text of these functions, so they may name only `tl`, each other and
-those in scales.py. They must stay within what Triton-Ascend 3.2 parses.
+those that they import. They must stay within what Triton-Ascend 3.2 parses.
 """
 
 import triton
 import triton.language as tl
 
-from torch_fp8_ascend.kernels.scales import saturate
+from torch_fp8_ascend.kernels.blocks import add_scaled, mx_codes, nvfp4_scales, step_scales
+from torch_fp8_ascend.kernels.codecs import decode, widen
+from torch_fp8_ascend.kernels.scales import load_scale, saturate
 
 
 @triton.jit
@@ -80,22 +82,15 @@ def empty_sum(BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SWAP: tl.constexpr) 
     return acc
 
 
+# fmt: off
 @triton.jit
 def multiply_add(
-    acc: tl.tensor,
-    x: tl.tensor,
-    w: tl.tensor,
-    WIDEN: tl.constexpr,
-    PROMOTE_EVERY: tl.constexpr,
-    SWAP: tl.constexpr,
+    acc: tl.tensor, x: tl.tensor, w: tl.tensor, FORMAT_A: tl.constexpr, FORMAT_B: tl.constexpr,
+    MULTIPLY: tl.constexpr, PROMOTE_EVERY: tl.constexpr, SWAP: tl.constexpr,
 ) -> tl.tensor:
     """acc + x @ w.T, or with SWAP its transpose."""
-    if WIDEN:  # bf16 holds every e4m3 and e5m2 value exactly
-        if x.dtype == tl.bfloat16:
-            if w.dtype == tl.float8e5:  # on CUDA, the direct cast loses infinities and NaN
-                w = w.to(tl.float16)
-        x = x.to(tl.bfloat16)
-        w = w.to(tl.bfloat16)
+    if MULTIPLY != "fp8":
+        x, w = widen(x, w, FORMAT_A, FORMAT_B)
     if SWAP:
         acc = tl.dot(w, tl.trans(x), acc, max_num_imprecise_acc=PROMOTE_EVERY)
     else:
@@ -104,36 +99,87 @@ def multiply_add(
 
 
 @triton.jit
-def tile_product(
-    a: tl.tensor,
-    b: tl.tensor,
-    m0: tl.tensor,
-    n0: tl.tensor,
-    M: tl.tensor,
-    N: tl.tensor,
-    K: tl.tensor,
-    stride_a: tl.tensor,
-    stride_b: tl.tensor,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    ACCESS_A: tl.constexpr,
-    ACCESS_B: tl.constexpr,
-    WIDEN: tl.constexpr,
-    PROMOTE_EVERY: tl.constexpr,
+def multiply_add_fp4(
+    acc: tl.tensor, x: tl.tensor, w: tl.tensor, scale_x: tl.tensor, scale_w: tl.tensor,
     SWAP: tl.constexpr,
-    SPLITS: tl.constexpr,
 ) -> tl.tensor:
-    """One fp32 tile of A @ B, before scaling."""
+    """The order of a sum is free, so the even and the odd k are each a product of their own."""
+    for shift in tl.static_range(0, 8, 4):
+        left = decode((x >> shift) & 15, "e2m1")
+        right = decode((w >> shift) & 15, "e2m1")
+        if scale_x is not None:
+            left, right = left * scale_x, right * scale_w
+        acc = multiply_add(acc, left, right, None, None, "widened", None, SWAP)
+    return acc
+
+
+@triton.jit
+def tile_product(
+    a: tl.tensor, b: tl.tensor, m0: tl.tensor, n0: tl.tensor, M: tl.tensor, N: tl.tensor,
+    start: tl.tensor, stop: tl.tensor, stride_a: tl.tensor, stride_b: tl.tensor,
+    blocks_a: tl.tensor, blocks_b: tl.tensor, shift_a: tl.tensor, shift_b: tl.tensor,
+    row_stride_a: tl.tensor, k_stride_a: tl.tensor, row_stride_b: tl.tensor, k_stride_b: tl.tensor,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    ACCESS_A: tl.constexpr, FORMAT_A: tl.constexpr, RECIPE_A: tl.constexpr, LAYOUT_A: tl.constexpr,
+    ACCESS_B: tl.constexpr, FORMAT_B: tl.constexpr, RECIPE_B: tl.constexpr, LAYOUT_B: tl.constexpr,
+    MULTIPLY: tl.constexpr, PROMOTE_EVERY: tl.constexpr, SWAP: tl.constexpr,
+) -> tl.tensor:
+    """One fp32 tile of A @ B over k from `start` to `stop`, with the scales that change along K.
+
+    `blocks_a` holds those of A, or is None. Its row r belongs to A's row r + shift_a.
+    """
     acc = empty_sum(BLOCK_M, BLOCK_N, SWAP)
-    start, stop = k_range(K, BLOCK_K, SPLITS)
+    PACKED: tl.constexpr = 2 if FORMAT_B == "e2m1" else 1
+    r0, R, c0, C = m0 - shift_a, M - shift_a, n0 - shift_b, N - shift_b
     for k0 in range(start, stop, BLOCK_K):
-        x = load_block(a, m0, k0, M, K, stride_a, BLOCK_M, BLOCK_K, ACCESS_A)
-        w = load_block(b, n0, k0, N, K, stride_b, BLOCK_N, BLOCK_K, ACCESS_B)
-        acc = multiply_add(acc, x, w, WIDEN, PROMOTE_EVERY, SWAP)
+        x = load_block(a, m0, k0 // PACKED, M, stop // PACKED, stride_a,
+                       BLOCK_M, BLOCK_K // PACKED, ACCESS_A)
+        w = load_block(b, n0, k0 // PACKED, N, stop // PACKED, stride_b,
+                       BLOCK_N, BLOCK_K // PACKED, ACCESS_B)
+        if blocks_b is None:
+            acc = multiply_add(acc, x, w, FORMAT_A, FORMAT_B, MULTIPLY, PROMOTE_EVERY, SWAP)
+        elif MULTIPLY == "dot_scaled":
+            scale_x = mx_codes(blocks_a, r0, R, k0, stop, row_stride_a, BLOCK_M, BLOCK_K)
+            scale_w = mx_codes(blocks_b, c0, C, k0, stop, row_stride_b, BLOCK_N, BLOCK_K)
+            acc = tl.dot_scaled(x, scale_x, FORMAT_A, tl.trans(w), scale_w, FORMAT_B, acc)
+        elif RECIPE_B == "1x16":
+            scale_x = nvfp4_scales(blocks_a, r0, R, k0, stop, row_stride_a, k_stride_a,
+                                   BLOCK_M, BLOCK_K, LAYOUT_A)
+            scale_w = nvfp4_scales(blocks_b, c0, C, k0, stop, row_stride_b, k_stride_b,
+                                   BLOCK_N, BLOCK_K, LAYOUT_B)
+            acc = multiply_add_fp4(acc, x, w, scale_x, scale_w, SWAP)
+        else:  # a step is one block, whose product is scaled as it joins the sum
+            scale_w = step_scales(blocks_b, c0, C, k0, row_stride_b, k_stride_b,
+                                  BLOCK_N, RECIPE_B, LAYOUT_B, 1 if SWAP else 0)
+            if blocks_a is not None:
+                scale_x = step_scales(blocks_a, r0, R, k0, row_stride_a, k_stride_a,
+                                      BLOCK_M, RECIPE_A, LAYOUT_A, 0 if SWAP else 1)
+            step = empty_sum(BLOCK_M, BLOCK_N, SWAP)
+            if FORMAT_B == "e2m1":
+                step = multiply_add_fp4(step, x, w, None, None, SWAP)
+            else:
+                step = multiply_add(step, x, w, FORMAT_A, FORMAT_B, MULTIPLY, None, SWAP)
+            if blocks_a is None:
+                acc = add_scaled(acc, step, None, scale_w, RECIPE_B)
+            else:
+                acc = add_scaled(acc, step, scale_x, scale_w, RECIPE_B)
     if SWAP:
         acc = tl.trans(acc)
     return acc
+
+
+@triton.jit
+def scale_tile(
+    acc: tl.tensor, m: tl.tensor, n: tl.tensor, M: tl.tensor, N: tl.tensor,
+    scale_a: tl.tensor, scale_b: tl.tensor, RECIPE_A: tl.constexpr, RECIPE_B: tl.constexpr,
+) -> tl.tensor:
+    """Applies the scales that are the same all along K."""
+    if scale_a is not None:
+        acc = acc * load_scale(scale_a, m, M, RECIPE_A, 1)
+    if scale_b is not None:
+        acc = acc * load_scale(scale_b, n, N, RECIPE_B, 0)
+    return acc
+# fmt: on
 
 
 @triton.jit

@@ -13,6 +13,7 @@ from torch_fp8_ascend.kernels.scales import (
     saturate,
 )
 from torch_fp8_ascend.scaling.formats import FP8_MAX, SMALLEST_SCALE
+from torch_fp8_ascend.scaling.recipes import Recipe
 from torch_fp8_ascend.scaling.sizes import needs_long_offsets
 
 TINY = tl.constexpr(SMALLEST_SCALE)
@@ -112,17 +113,23 @@ def quantize_rows_kernel(
 
 
 @triton.jit(do_not_specialize=["M"])
-def dequantize_kernel(
+def rescale_kernel(
     x: tl.tensor, out: tl.tensor, scale: tl.tensor, M: tl.tensor, K: tl.tensor, stride: tl.tensor,
     ROWS: tl.constexpr, BLOCK_K: tl.constexpr, LONG_OFFSETS: tl.constexpr, RECIPE: tl.constexpr,
+    LIMIT: tl.constexpr, BY_FMA: tl.constexpr,
 ) -> None:
+    """With a given scale: into FP8 if there is a LIMIT, and otherwise out of it."""
     for m0 in range(tl.program_id(0) * ROWS, M, tl.num_programs(0) * ROWS):
         m = row_numbers(m0, ROWS, LONG_OFFSETS)
         s = load_scale(scale, m, M, RECIPE, 1)
         for k0 in range(0, K, BLOCK_K):
             k = k0 + tl.arange(0, BLOCK_K)
-            values = load_rows(x, m, k, M, K, stride) * s
-            store_rows(out, values.to(out.dtype.element_ty), m, k, M, K)
+            values = load_rows(x, m, k, M, K, stride)
+            if LIMIT is None:
+                result = (values * s).to(out.dtype.element_ty)
+            else:
+                result = to_fp8(values, s + tl.zeros((1, 1), tl.float32), out, LIMIT, BY_FMA)
+            store_rows(out, result, m, k, M, K)
 # fmt: on
 
 
@@ -172,3 +179,10 @@ def launch_quantize(
         PARTIALS=triton.next_power_of_2(config.max_programs),
         **shared,
     )
+
+
+def launch_rescale(
+    config: RowConfig, recipe: Recipe, x: torch.Tensor, out: torch.Tensor, scale: torch.Tensor
+) -> None:
+    cast = {"LIMIT": FP8_MAX.get(out.dtype), "BY_FMA": config.divide_by_fma}
+    launch_over_rows(rescale_kernel, config, x, out=out, scale=scale, RECIPE=recipe.value, **cast)

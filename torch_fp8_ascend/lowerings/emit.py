@@ -3,13 +3,13 @@
 import contextlib
 import itertools
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch._inductor.utils import triton_type
 
-from torch_fp8_ascend.lowerings.expressions import ROW_REDUCTIONS, Axes, Expr, walk
+from torch_fp8_ascend.lowerings.expressions import ROW_REDUCTIONS, SPAN, Axes, Expr, find, walk
 from torch_fp8_ascend.scaling.formats import FP8_MAX
 
 _KEEP_NAN = "propagate_nan=tl.PropagateNan.ALL"
@@ -53,6 +53,7 @@ class Block:
     width: str  # along K
     whole_row: bool = False
     divide_by_fma: bool = False
+    many_spans: bool = False  # it is wider than a block of scales
 
 
 class Emitter:
@@ -77,7 +78,7 @@ class Emitter:
     def prepare(self, *roots: Expr) -> None:
         """Compute all that does not vary along K, so that a loop over K need not."""
         for expr in walk(roots):
-            if Axes.K not in expr.axes:
+            if not expr.axes & Axes.K:
                 self.value(expr)
 
     @contextlib.contextmanager
@@ -129,6 +130,28 @@ class Emitter:
             bits = f"magnitude_bits({self.value(expr.args[0])})"
             return f"tl.max({bits}, 0, keep_dims=True).to(tl.float32, bitcast=True)"
         args = [self.value(arg) for arg in expr.args]
+        if expr.op == "block_amax":
+            bits = f"magnitude_bits(tl.where(k < K, {args[0]}, 0.0))"
+            if self.block.many_spans:
+                return f"tl.max({self._in_spans(bits)}, 2).to(tl.float32, bitcast=True)"
+            return f"tl.max({bits}, 1, keep_dims=True).to(tl.float32, bitcast=True)"
+        per_span = any(arg.axes & Axes.K == Axes.BLOCKS for arg in expr.args)
+        if not (per_span and Axes.K in expr.axes and self.block.many_spans):
+            return self._pointwise(expr, args)
+        for i, arg in enumerate(expr.args):
+            if Axes.K in arg.axes:
+                args[i] = self._in_spans(args[i])
+            elif find([arg], "leaf"):  # arithmetic on constants alone gives a scalar
+                args[i] += "[:, :, None]"
+        shape = f"[{self.block.height}, {self.block.width}]"
+        return f"tl.reshape({self._pointwise(expr, args)}, {shape})"
+
+    def _in_spans(self, source: str) -> str:
+        height, width = self.block.height, self.block.width
+        whole = f"tl.broadcast_to({source}, [{height}, {width}])"
+        return f"tl.reshape({whole}, [{height}, {width} // {SPAN}, {SPAN}])"
+
+    def _pointwise(self, expr: Expr, args: Sequence[str]) -> str:
         if expr.dtype == torch.float64 and expr.op == "div":
             return "{} / {}".format(*args)  # div_rn takes fp32 only, and this rounds correctly
         source = POINTWISE[expr.op].format(*args)

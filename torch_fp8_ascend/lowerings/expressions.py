@@ -8,14 +8,18 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
+SPAN = 128
+
 
 class Axes(enum.Flag):
     """The directions along which a value varies."""
 
     NONE = 0
     ROWS = 1
-    K = 2
-    BOTH = 3
+    BLOCKS = 2  # from one block of SPAN elements along K to the next
+    LANES = 4  # within such a block
+    K = BLOCKS | LANES
+    BOTH = ROWS | K
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +34,7 @@ class Expr:
 
 
 ROW_REDUCTIONS = ("row_amax", "row_sum", "row_mean")
-REDUCTIONS = (*ROW_REDUCTIONS, "amax")  # "amax" is over the rows, of a "row_amax"
+REDUCTIONS = (*ROW_REDUCTIONS, "block_amax", "amax")  # "amax" is over the rows, of a "row_amax"
 
 
 def walk(roots: Iterable[Expr]) -> Iterator[Expr]:

@@ -13,11 +13,13 @@ from torch._inductor.select_algorithm import SymbolicGridFn, autotune_select_alg
 from torch._inductor.utils import triton_type
 
 from torch_fp8_ascend.kernels.config import GemmConfig
+from torch_fp8_ascend.kernels.operands import format_switches
 from torch_fp8_ascend.lowerings import epilogues
 from torch_fp8_ascend.lowerings.emit import Block, Emitter
 from torch_fp8_ascend.lowerings.expressions import Expr
 from torch_fp8_ascend.lowerings.sources import Sources
 from torch_fp8_ascend.lowerings.template import build_template
+from torch_fp8_ascend.scaling.describe import Gemm
 from torch_fp8_ascend.scaling.formats import FP8_MAX
 from torch_fp8_ascend.targets.plan import prologue_rows
 from torch_fp8_ascend.targets.target import VectorUnit
@@ -39,26 +41,29 @@ def _column_grid(m: int, n: int, meta: dict[str, int], *, cdiv: Size) -> tuple[i
 
 
 def render_gemm(
-    sources: Sources, configs: Sequence[GemmConfig], layout: ir.Layout, unit: VectorUnit
+    gemm: Gemm, sources: Sources, configs: Sequence[GemmConfig], layout: ir.Layout, unit: VectorUnit
 ) -> ir.TensorBox:
     """The GEMM's output. Given several configs, Inductor times them and keeps the fastest."""
     names = {leaf: f"in{number}" for number, leaf in enumerate(sources.leaves)}
-    inputs = {"A": sources.a, "B": sources.b} | {names[x]: y for x, y in sources.leaves.items()}
+    inputs: dict[str, object] = {"A": sources.a, "B": sources.b}
+    inputs |= {"blocks_A": sources.blocks_a, "blocks_B": sources.blocks_b}
+    inputs |= {names[leaf]: tensor for leaf, tensor in sources.leaves.items()}
+    formats = format_switches(gemm) | {"SPAN": gemm.span}
     finish: dict[str, Any] = {"bias": sources.bias, "scale_result": sources.scale_result}
     (m, n), config = layout.size, configs[0]
-    macros = _macros(sources, names, prologue_rows(m), unit)
+    macros = _macros(sources, names, prologue_rows(m), unit, blocked=bool(gemm.span))
     if config.splits == 1:
-        return _select("gemm", _grid, inputs | finish, macros, layout, configs)
+        return _select("gemm", _grid, inputs | finish, macros, layout, configs, **formats)
 
     parts = ir.FixedLayout(layout.device, torch.float32, [config.splits * m, n])
-    partials = _select("gemm", _grid, inputs, macros, parts, configs)
+    partials = _select("gemm", _grid, inputs, macros, parts, configs, **formats)
     epilogues.bound(partials, 0)
     inputs = {"partials": ir.ExternKernel.realize_input(partials), **finish}
     return _select("sum_splits", _column_grid, inputs, {}, layout, configs, PARTS=config.splits)
 
 
 def _macros(
-    sources: Sources, names: Mapping[Expr, str], rows: int, unit: VectorUnit
+    sources: Sources, names: Mapping[Expr, str], rows: int, unit: VectorUnit, blocked: bool
 ) -> dict[str, str]:
     macros = {}
     if isinstance(sources.a, Expr):
@@ -69,11 +74,15 @@ def _macros(
         block = Block("rows", "M", str(rows), str(width), divide_by_fma=unit.divide_by_fma)
         side_a = Emitter(names, block, "a")
         side_a.line(f"rows = tl.arange(0, {rows})[:, None].to(INDEX_DTYPE)")
+        assert sources.scale_a is not None
         side_a.prepare(sources.a, sources.scale_a)
-        scale_a = side_a.value(sources.scale_a)
         macros["a_rows"] = side_a.take()
         side_a.block = dataclasses.replace(block, width="BLOCK_K")
         side_a.enter_block("k0")
+        scale_a = side_a.value(sources.scale_a)
+        if blocked:
+            side_a.line(f"scale_x = {scale_a}")
+        factors = [] if blocked else [scale_a]
         # Past K, a padding zero could have become NaN. A lone row is quantised once, then repeated.
         values = f"tl.where(k < K, {side_a.value(sources.a.args[0])}, 0.0)"
         values = (
@@ -83,9 +92,10 @@ def _macros(
         macros["a_block"] = side_a.take()
     else:
         side_a = Emitter(names, Block("m[:, None]", "M", "BLOCK_M", ""), "a")
-        scale_a = side_a.value(sources.scale_a)
+        factors = [side_a.value(sources.scale_a)] if sources.scale_a else []
     side_b = Emitter(names, Block("n[None, :]", "N", "BLOCK_N", ""), "b")
-    side_b.line(f"acc = acc * {scale_a} * {side_b.value(sources.scale_b)}")
+    factors += [side_b.value(sources.scale_b)] if sources.scale_b else []
+    side_b.line(" * ".join(["acc = acc", *factors]))
     return macros | {"apply_scales": f"{side_a.take()}\n{side_b.take()}".strip()}
 
 
@@ -111,6 +121,8 @@ def _select(
             layout=layout,
             num_stages=config.tile.num_stages,
             num_warps=config.tile.num_warps,
+            SPLITS=config.splits,
+            FLATTEN=config.tile.flatten,
             MAX_PROGRAMS=config.max_programs,
             OUT_DTYPE=triton_type(layout.dtype),
             SATURATE_AT=FP8_MAX.get(layout.dtype),

@@ -31,7 +31,7 @@ def install() -> None:
         for op in BINDERS:
             lowering.user_lowerings[op] = functools.partial(lower_scaled_mm, op)
     else:  # torch 2.11, whose Dynamo does not know v2 either
-        torch._dynamo.allow_in_graph(torch._scaled_mm_v2)
+        torch._dynamo.allow_in_graph([torch._scaled_mm_v2, torch._scaled_grouped_mm_v2])
         _wrap_stock_lowerings()
         after_import("torch_npu._inductor", _wrap_stock_lowerings)
 

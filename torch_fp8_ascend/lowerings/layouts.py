@@ -9,17 +9,33 @@ from torch._inductor import ir, lowering
 from torch._inductor.utils import is_gpu
 from torch._inductor.virtualized import V
 
+from torch_fp8_ascend.scaling.formats import FP4
+from torch_fp8_ascend.scaling.layouts import Grid, is_k_contiguous
 from torch_fp8_ascend.scaling.sizes import contiguous_dim
 from torch_fp8_ascend.targets.plan import DESCRIPTOR_ALIGNMENT
 
 
 def rows_by_k(operand: ir.IRNode, k_dim: int) -> tuple[ir.IRNode, bool]:
     """The operand as (rows, K) with one dimension contiguous, and whether that one is K."""
-    node = _in_memory(lowering.permute(operand, [1 - k_dim, k_dim]))
+    node = _in_memory(lowering.permute(operand, [1 - k_dim, k_dim]), operand.get_dtype() == FP4)
     inner = contiguous_dim(_symbolic(node.get_size()), _symbolic(node.get_stride()), preferred=1)
     if inner is None:
         return _contiguous_copy(node), True
     return node, inner == 1
+
+
+def block_scales(scale: ir.IRNode, grid: Grid) -> ir.IRNode:
+    """Rows first, and as bytes unless fp32."""
+    if grid.transposed:
+        scale = lowering.permute(scale, [1, 0, 2][: len(scale.get_size())])
+    node = _in_memory(scale, as_bytes=scale.get_dtype().itemsize == 1)
+    if grid.layout == "swizzled":
+        return node if node.get_layout().is_contiguous() else _contiguous_copy(node)
+    return _contiguous_copy(node) if grid.layout == "pairs" and node.get_stride()[2] != 1 else node
+
+
+def has_k_contiguous_scales(blocks: ir.IRNode | None, grid: Grid) -> bool:
+    return blocks is not None and is_k_contiguous(grid, _symbolic(blocks.get_stride())[:2][-1])
 
 
 def contiguous_rows(matrix: ir.TensorBox) -> ir.IRNode:
@@ -52,9 +68,15 @@ def is_aligned(operand: ir.IRNode) -> bool:
     )
 
 
-def _in_memory(tensor: ir.IRNode) -> ir.IRNode:
+def _in_memory(tensor: ir.IRNode, as_bytes: bool = False) -> ir.IRNode:
     node = ir.ExternKernel.realize_input(tensor)
     storage, layout = ir.as_storage_and_layout(node, freeze=True)
+    if as_bytes:
+        viewed: Any = ir.FallbackKernel.create(torch.ops.fp8_ascend.as_bytes.default, storage)
+        view = layout.size, layout.stride, layout.offset
+        return ir.ReinterpretView(
+            data=ir.StorageBox(viewed), layout=ir.FixedLayout(layout.device, torch.uint8, *view)
+        )
     is_ours = isinstance(storage.data, (ir.ComputedBuffer, ir.TemplateBuffer))
     if layout.device.type != "npu" or is_ours or storage.get_numel() == 1:
         return node

@@ -10,11 +10,12 @@ import torch
 from torch._inductor import ir, lowering
 from torch._inductor.select_algorithm import SymbolicGridFn
 from torch._inductor.utils import triton_type
+from torch.utils._sympy.functions import CeilDiv
 
 from torch_fp8_ascend.kernels.config import RowConfig
 from torch_fp8_ascend.lowerings import epilogues
 from torch_fp8_ascend.lowerings.emit import Block, Emitter
-from torch_fp8_ascend.lowerings.expressions import ROW_REDUCTIONS, Axes, Expr, find
+from torch_fp8_ascend.lowerings.expressions import ROW_REDUCTIONS, SPAN, Axes, Expr, find
 from torch_fp8_ascend.lowerings.template import build_template
 from torch_fp8_ascend.targets.plan import plan_rows
 from torch_fp8_ascend.targets.target import Target
@@ -38,12 +39,15 @@ def render_rows(
     outputs: Sequence[Expr],
     leaves: Mapping[Expr, ir.IRNode],
 ) -> list[ir.TensorBox]:
-    """Each output as an (M or 1, K or 1) matrix."""
+    """Each output as an (M or 1) by (K, its blocks, or 1) matrix."""
     amax = find(outputs, "amax")
     # As Ascend's compiler reports it: a reduction holds two blocks, and the arithmetic one.
     matrices = sum(Axes.K in expr.axes for expr in (*leaves, *outputs))
     blocks = matrices + 2 * len(find(outputs, *ROW_REDUCTIONS)) + 1
-    config = plan_rows(target, int(k) if k.is_number else None, bool(amax), blocks)
+    width = int(k) if k.is_number else None
+    if find(outputs, "block_amax"):
+        blocks, width = blocks + 2, width and max(width, SPAN)
+    config = plan_rows(target, width, bool(amax), blocks)
     kernel = _Kernel(config, m, k, leaves, roots=outputs)
     if amax:
         kernel.emit.line(
@@ -67,7 +71,7 @@ class _Kernel:
         self.inputs = {name: leaves[leaf] for leaf, name in names.items()}
         self.emit = Emitter(
             names,
-            Block("rows", "M", "ROWS", "BLOCK_K", config.whole_row, config.divide_by_fma),
+            Block("rows", "M", "ROWS", "BLOCK_K", config.whole_row, config.divide_by_fma, True),
             "v",
         )
         self.device = next(iter(self.inputs.values())).get_device_or_error()
@@ -128,10 +132,8 @@ def _store_outputs(kernel: _Kernel, outputs: Sequence[Expr]) -> list[ir.TensorBo
     results: dict[int, Any] = {}
     for i, expr in enumerate(outputs):
         if i != main:
-            size = [
-                kernel.m if Axes.ROWS in expr.axes else 1,
-                kernel.k if Axes.K in expr.axes else 1,
-            ]
+            along_k = {Axes.K: kernel.k, Axes.BLOCKS: CeilDiv(kernel.k, SPAN), Axes.NONE: 1}
+            size = [kernel.m if Axes.ROWS in expr.axes else 1, along_k[expr.axes & Axes.K]]
             results[i] = lowering.empty_strided(size, None, dtype=expr.dtype, device=kernel.device)
             kernel.inputs[f"out{i}"] = ir.ExternKernel.realize_input(results[i])
     written = [kernel.inputs[f"out{i}"] for i in results]
@@ -143,12 +145,17 @@ def _store_outputs(kernel: _Kernel, outputs: Sequence[Expr]) -> list[ir.TensorBo
     with _over_rows(emit, _OWN_ROWS):
         emit.prepare(*outputs)
         for i in results:
-            if Axes.K not in outputs[i].axes:
+            if not outputs[i].axes & Axes.K:
                 store(i, "rows", "rows < M" if outputs[i].axes else "rows < 1")
         with emit.over_k():
             for i in results:
                 if Axes.K in outputs[i].axes:
                     store(i, "rows * K + k", "inside")
+                elif Axes.BLOCKS in outputs[i].axes:
+                    first = "0" if kernel.config.whole_row else f"k0 // {SPAN}"
+                    emit.line(f"span = {first} + tl.arange(0, BLOCK_K // {SPAN})[None, :]")
+                    emit.line(f"spans = tl.cdiv(K, {SPAN})")
+                    store(i, "rows * spans + span", "(rows < M) & (span < spans)")
             indent = 8 if kernel.config.whole_row else 12
             emit.line(f"data = {emit.value(outputs[main])}\nidx_m = rows\nidx_n = k")
             emit.line(

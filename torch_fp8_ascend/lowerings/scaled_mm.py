@@ -1,4 +1,4 @@
-"""Lowers `_scaled_mm` and `_scaled_mm_v2` to the template, or to a call of the eager op."""
+"""Lowers the scaled GEMM ops to the template, or to a call of the eager op."""
 
 import dataclasses
 import os
@@ -28,8 +28,6 @@ from torch_fp8_ascend.targets.target import DECODE_ROWS, Target
 _LEAST_DYNAMIC_SIZE = 128
 _UNKNOWN_SIZE = 4096
 
-_SCALE_AXES = {Recipe.TENSORWISE: Axes.NONE, Recipe.ROWWISE: Axes.ROWS}
-
 
 def npu_backend() -> str:
     """torch_npu sets this variable while it compiles, however the user chose the backend."""
@@ -44,19 +42,22 @@ def lower_scaled_mm(op: OpOverload, *args: Any, **kwargs: Any) -> ir.TensorBox |
         return None
     fake = fake_call(V.graph.current_node)
     gemm, target = describe(fake), targets.target_for(device)
-    if gemm is None or target is None:
+    if target is None:
         return call_eager_op(op, *args, **kwargs)
     if reason := why_not_template(fake, gemm):
         record.note(op, gemm.recipe, "eager op", reason)
         return call_eager_op(op, *args, **kwargs)
-    scales = {
-        Expr("leaf", (), torch.float32, _SCALE_AXES[operand.recipe]): layouts.vector(
-            *scaling.tensors
-        )
-        for operand, scaling in ((gemm.a, call.scaling_a), (gemm.b, call.scaling_b))
-    }
-    scale_a, scale_b = scales
-    sources = Sources(call.a, call.b, scale_a, scale_b, scales, call.bias, call.scale_result)
+    scales, blocks, leaves = [], [], {}
+    for operand, scaling in ((gemm.a, call.scaling_a), (gemm.b, call.scaling_b)):
+        scale, block = scaling.split(has_blocks=bool(gemm.span))
+        axes = Axes.ROWS if operand.recipe is Recipe.ROWWISE else Axes.NONE
+        leaf = Expr("leaf", (), torch.float32, axes)
+        if scale is not None:
+            leaves[leaf] = layouts.vector(scale)
+        scales.append(None if scale is None else leaf)
+        blocks.append(block)
+    finish = call.bias, call.scale_result
+    sources = Sources(call.a, call.b, scales[0], scales[1], leaves, *finish, *blocks)
     return lower_gemm(op, gemm, target, sources)
 
 
@@ -71,6 +72,8 @@ def call_eager_op(op: OpOverload, *args: Any, **kwargs: Any) -> ir.TensorBox:
 
 def why_not_template(call: Call[torch.Tensor], gemm: Gemm) -> str | None:
     device = call.a.device
+    if gemm.groups:
+        return "a grouped GEMM has no template"
     if device.type == "npu" and npu_backend() != "default":
         return f"torch_npu's {npu_backend()} backend takes no Triton template"
     if device.type == "cpu" and config.cpu_backend != "triton":
@@ -79,8 +82,7 @@ def why_not_template(call: Call[torch.Tensor], gemm: Gemm) -> str | None:
         return "a size is 0"
     if holds(gemm.m == 1) and holds(gemm.n == 1):
         return "Inductor would store a lone element with no mask"
-    scales = *call.scaling_a.tensors, *call.scaling_b.tensors, call.scale_result, call.bias
-    if device.type == "cpu" and any(x is not None and x.dim() == 0 for x in scales):
+    if device.type == "cpu" and any(x is not None and x.dim() == 0 for _, x in call.tensors):
         return "Inductor passes a 0-D CPU tensor by value"
     return None
 
@@ -91,6 +93,7 @@ def lower_gemm(op: object, gemm: Gemm, target: Target, sources: Sources) -> ir.T
     sources, memory = _lay_out(sources, gemm, target)
     m, n, k = (layouts.as_sympy(size) for size in (gemm.m, gemm.n, gemm.k))
     typical = dataclasses.replace(gemm, m=_typical(m), n=_typical(n), k=_typical(k))
+    memory.scales_k_contiguous &= bool(k.is_number)  # dot_scaled needs whole pairs on every run
     epilogue = epilogues.may_follow(V.graph.current_node)
     configs = [plan_gemm(target, typical, memory, epilogue)]
     # A split sum is two kernels, which Inductor cannot time as one.
@@ -100,7 +103,7 @@ def lower_gemm(op: object, gemm: Gemm, target: Target, sources: Sources) -> ir.T
     else:
         record.note_gemm(op, gemm, "template", target, configs[0])
     layout = ir.FixedLayout(sources.b.get_device_or_error(), gemm.out_dtype, [m, n])
-    out = render_gemm(sources, configs, layout, target.vector)
+    out = render_gemm(gemm, sources, configs, layout, target.vector)
     # A tile chosen with no epilogue in mind takes none, not even an unrelated op of its size.
     rooms = [choice.tile.epilogue_room if epilogue else 0 for choice in configs]
     epilogues.bound(out, min((room for room in rooms if room is not None), default=None))
@@ -117,8 +120,17 @@ def _lay_out(sources: Sources, gemm: Gemm, target: Target) -> tuple[Sources, Mem
         None if tensor is None else layouts.vector(tensor)
         for tensor in (sources.bias, sources.scale_result if gemm.out_dtype in FP8_DTYPES else None)
     )
-    laid_out = dataclasses.replace(sources, a=a, b=b, bias=bias, scale_result=scale_result)
-    return laid_out, Memory(a_k_contiguous, b_k_contiguous, aligned, a_computed)
+    grids = gemm.a.grid, gemm.b.grid
+    blocks = [
+        None if scale is None else layouts.block_scales(scale, grid)
+        for scale, grid in zip((sources.blocks_a, sources.blocks_b), grids, strict=True)
+    ]
+    scales_contiguous = target.scaled_dot and all(
+        map(layouts.has_k_contiguous_scales, blocks, grids)
+    )
+    scales = sources.scale_a, sources.scale_b, sources.leaves
+    laid_out = Sources(a, b, *scales, bias, scale_result, *blocks)
+    return laid_out, Memory(a_k_contiguous, b_k_contiguous, aligned, a_computed, scales_contiguous)
 
 
 def _typical(size: sympy.Expr) -> int:

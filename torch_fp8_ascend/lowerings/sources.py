@@ -13,8 +13,11 @@ class Sources:
 
     a: ir.IRNode | Expr
     b: ir.IRNode
-    scale_a: Expr
-    scale_b: Expr
+    # Those that are the same all along K. A computed A's may change with each block.
+    scale_a: Expr | None
+    scale_b: Expr | None
     leaves: dict[Expr, ir.IRNode]
     bias: ir.IRNode | None
     scale_result: ir.IRNode | None
+    blocks_a: ir.IRNode | None = None
+    blocks_b: ir.IRNode | None = None

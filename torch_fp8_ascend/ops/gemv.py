@@ -1,4 +1,4 @@
-"""FBGEMM's two decode ops, on the GEMM kernel and so with no limit on M, N or K."""
+"""FBGEMM's two decode ops and a weight-only linear layer, on the GEMM kernel."""
 
 import torch
 
@@ -7,7 +7,7 @@ from torch_fp8_ascend.ops.layouts import as_rows
 from torch_fp8_ascend.ops.library import define
 from torch_fp8_ascend.ops.scaled_mm import scaled_mm
 from torch_fp8_ascend.scaling.call import Call, Scaling
-from torch_fp8_ascend.scaling.gemv import describe_gemv
+from torch_fp8_ascend.scaling.gemv import describe_gemv, describe_weight_only
 
 
 def fp8fp8bf16_fast_gemv(
@@ -43,6 +43,27 @@ def _fake(
     return x.new_empty((*x.shape[:-1], gemm.n), dtype=gemm.out_dtype)
 
 
+def _weight_only(
+    x: torch.Tensor, w: torch.Tensor, w_scale: torch.Tensor, bias: torch.Tensor | None
+) -> torch.Tensor:
+    gemm = describe_weight_only(x, w, w_scale, bias)
+    call = Call(as_rows(x), w, Scaling([]), Scaling([w_scale]), bias, None, x.dtype, (1, 1), False)
+    target = targets.require_target(x.device)
+    out = scaled_mm("fp8_ascend.weight_only_linear", call, gemm, target, out=None)
+    return out.view(*x.shape[:-1], gemm.n)
+
+
+def _fake_weight_only(
+    x: torch.Tensor, w: torch.Tensor, w_scale: torch.Tensor, bias: torch.Tensor | None
+) -> torch.Tensor:
+    return x.new_empty((*x.shape[:-1], describe_weight_only(x, w, w_scale, bias).n))
+
+
+define(
+    "weight_only_linear(Tensor x, Tensor w, Tensor w_scale, Tensor? bias) -> Tensor",
+    _weight_only,
+    _fake_weight_only,
+)
 define(
     "fp8fp8bf16_fast_gemv(Tensor x, Tensor w, Tensor x_scale, Tensor w_scale) -> Tensor",
     _gemv,

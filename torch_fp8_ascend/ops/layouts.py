@@ -4,20 +4,37 @@ import contextlib
 
 import torch
 
+from torch_fp8_ascend.ops.library import LIBRARY
 from torch_fp8_ascend.ops.npu_format import plain_format
-from torch_fp8_ascend.scaling.formats import FP8_DTYPES
+from torch_fp8_ascend.scaling.formats import FP4
+from torch_fp8_ascend.scaling.layouts import Grid
 from torch_fp8_ascend.scaling.sizes import contiguous_dim
 
 
 def rows_by_k(operand: torch.Tensor, k_dim: int) -> tuple[torch.Tensor, bool]:
-    """The operand as (rows, K) with one dimension contiguous, and whether that one is K."""
+    """The operand as (..., rows, K) with one of those two contiguous, and whether it is K."""
     operand = plain_format(operand)
+    if operand.dtype == FP4:
+        operand = operand.view(torch.uint8)
     if k_dim == 0:
-        operand = operand.t()
-    inner = contiguous_dim(operand.shape, operand.stride(), preferred=1)
+        operand = operand.mT
+    inner = contiguous_dim(operand.shape[-2:], operand.stride()[-2:], preferred=1)
     if inner is None:
         return copyable(operand).contiguous().view(operand.dtype), True
     return operand, inner == 1
+
+
+def block_scales(scale: torch.Tensor, grid: Grid, stacked: bool) -> torch.Tensor:
+    """Rows first, and as bytes unless fp32. Only pairs whose two bytes lie apart are copied."""
+    scale = copyable(plain_format(scale))
+    if grid.layout == "swizzled":
+        return scale
+    pairs = grid.layout == "pairs"
+    if scale.dim() < stacked + 2 + pairs:
+        scale = scale[None]
+    if grid.transposed:
+        scale = scale.transpose(int(stacked), stacked + 1)
+    return scale.contiguous() if pairs and scale.stride(-1) != 1 else scale
 
 
 def as_rows(tensor: torch.Tensor) -> torch.Tensor:
@@ -35,7 +52,7 @@ def vector(tensor: torch.Tensor) -> torch.Tensor:
 
 def copyable(tensor: torch.Tensor) -> torch.Tensor:
     """FP8 as bytes, since not every NPU can copy an FP8 dtype."""
-    return tensor.view(torch.uint8) if tensor.dtype in FP8_DTYPES else tensor
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
 
 
 def copy_into(out: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
@@ -50,3 +67,9 @@ def on_device_of(tensor: torch.Tensor) -> contextlib.AbstractContextManager[obje
     if tensor.is_cpu:
         return contextlib.nullcontext()
     return torch.get_device_module(tensor.device.type).device(tensor.device.index)
+
+
+# As an op, for compiled graphs: Triton has no type for e8m0 or FP4, and Inductor hands a template
+# the buffer behind a view.
+LIBRARY.define("as_bytes(Tensor(a) tensor) -> Tensor(a)")
+LIBRARY.impl("as_bytes", lambda x: copyable(plain_format(x)), "CompositeExplicitAutograd")

@@ -11,8 +11,8 @@ from torch._ops import OpOverload
 from torch_fp8_ascend import targets
 from torch_fp8_ascend.ops import record, tracing
 from torch_fp8_ascend.ops.scaled_mm import copy_into, scaled_mm
-from torch_fp8_ascend.ops.schemas import BINDERS, with_out_dtype
-from torch_fp8_ascend.scaling.describe import describe, resolve_out_dtype
+from torch_fp8_ascend.ops.schemas import BINDERS, OUT_OVERLOADS, with_out_dtype
+from torch_fp8_ascend.scaling.describe import describe
 
 DISPATCH_KEYS = {"npu": "PrivateUse1", "cuda": "CUDA", "cpu": "CPU"}
 
@@ -34,7 +34,7 @@ def install(device_type: str) -> None:
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for op in BINDERS:
             kernel = functools.partial(_kernel, op, _stock_kernel(op, key))
-            for overload in (op, op.overloadpacket.out):
+            for overload in {op, OUT_OVERLOADS.get(op, op)}:
                 library.impl(overload, kernel, key, with_keyset=True, allow_override=True)
         _libraries[device_type] = library
         tracing.serve(installed())
@@ -61,13 +61,13 @@ def _kernel(
     call = BINDERS[op](*args)
     gemm = describe(call, out)
     target = targets.target_for(call.a.device)
-    if gemm is not None and target is not None:
+    if target is not None:
         return scaled_mm(op, call, gemm, target, out)
 
-    reason = "no kernel for block scales" if gemm is None else "no tile table for this chip"
+    reason = "no tile table for this chip"
     if stock is None:
         raise NotImplementedError(f"{op} on {call.a.device}: {reason}, and no stock kernel")
-    record.note(op, "blockwise" if gemm is None else gemm.recipe, "stock", reason)
+    record.note(op, gemm.recipe, "stock", reason)
     # torch_npu allocates int8 when out_dtype is absent, and has no `.out` kernels.
-    result = stock(keyset, *with_out_dtype(op, args, resolve_out_dtype(call, out)))
+    result = stock(keyset, *with_out_dtype(op, args, gemm.out_dtype))
     return result if out is None else copy_into(out, result)

@@ -5,12 +5,13 @@ from torch.nn.functional import ScalingType
 
 from torch_fp8_ascend import targets
 from torch_fp8_ascend.ops import record
-from torch_fp8_ascend.ops.layouts import as_rows, on_device_of, vector
+from torch_fp8_ascend.ops.layouts import as_rows, copyable, on_device_of, vector
 from torch_fp8_ascend.ops.library import define
 from torch_fp8_ascend.scaling import quantization
 from torch_fp8_ascend.scaling.errors import ScaledMMError
 from torch_fp8_ascend.scaling.formats import SMALLEST_SCALE
-from torch_fp8_ascend.targets.plan import plan_rows
+from torch_fp8_ascend.scaling.recipes import Recipe
+from torch_fp8_ascend.targets.plan import plan_blocks, plan_rows
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 TwoPairs = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]
@@ -23,7 +24,8 @@ def quantize(
 
     In fp32, scale = max(amax(|x|) / finfo(dtype).max, 2**-126) and data = x / scale, rounded to
     nearest even. "tensorwise" gives a (1, 1) scale, and "rowwise" one for each run along the last
-    dimension. For B, quantise an (N, K) weight and pass `data.t(), scale.t()`.
+    dimension. "1x128" and "128x128" give one for each block. "1x32" is MXFP8, with e8m0 scales in
+    Ascend's layout. For B, quantise an (N, K) weight and pass `data.t(), scale.transpose(0, 1)`.
     """
     return torch.ops.fp8_ascend.quantize.default(x, quantization.recipe_name(recipe), dtype)
 
@@ -31,7 +33,7 @@ def quantize(
 def quantize_with_transpose(
     x: torch.Tensor, recipe: str | ScalingType, dtype: torch.dtype = torch.float8_e4m3fn
 ) -> TwoPairs:
-    """`(*quantize(x), *quantize(x.t()))` of a matrix, with one pass writing both copies."""
+    """`(*quantize(x), *quantize(x.t()))` of a matrix."""
     name = quantization.recipe_name(recipe)
     return torch.ops.fp8_ascend.quantize_with_transpose.default(x, name, dtype)
 
@@ -39,13 +41,14 @@ def quantize_with_transpose(
 def dequantize(data: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """data * scale in fp32, rounded to `dtype`. Takes what `quantize` gave, or its transposes."""
     if quantization.is_transposed(data, scale):
-        return torch.ops.fp8_ascend.dequantize.default(data.t(), scale.t(), dtype).t()
+        return torch.ops.fp8_ascend.dequantize.default(data.t(), scale.transpose(0, 1), dtype).t()
     return torch.ops.fp8_ascend.dequantize.default(data, scale, dtype)
 
 
 def _empty_quantized(x: torch.Tensor, recipe: str, dtype: torch.dtype) -> Pair:
     quantization.check_quantize(x, recipe, dtype)
-    scale = x.new_empty(quantization.scale_shape(x.shape, recipe), dtype=torch.float32)
+    shape = quantization.scale_shape(x.shape, Recipe(recipe))
+    scale = x.new_empty(shape, dtype=Recipe(recipe).scale_dtype)
     return x.new_empty(x.shape, dtype=dtype), scale
 
 
@@ -58,6 +61,11 @@ def _empty_with_transpose(x: torch.Tensor, recipe: str, dtype: torch.dtype) -> T
 def _empty_dequantized(data: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     quantization.read_dequantize(data, scale, dtype)
     return data.new_empty(data.shape, dtype=dtype)
+
+
+def _empty_cast(x: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    quantization.check_cast(x, scale, dtype)
+    return x.new_empty(x.shape, dtype=dtype)
 
 
 def _quantize(x: torch.Tensor, recipe: str, dtype: torch.dtype) -> Pair:
@@ -74,6 +82,12 @@ def _quantize_with_transpose(x: torch.Tensor, recipe: str, dtype: torch.dtype) -
 
 def _fill_quantized(op: str, x: torch.Tensor, recipe: str, outputs: Pair | TwoPairs) -> None:
     target = targets.require_target(x.device)
+    if Recipe(recipe).span:
+        for source, data, scale in zip(
+            (x, x.t()) if outputs[2:] else (x,), outputs[::2], outputs[1::2], strict=True
+        ):
+            _convert(op, Recipe(recipe), source, data, scale)
+        return
     if x.numel() == 0:
         for scale in outputs[1::2]:
             scale.fill_(SMALLEST_SCALE)
@@ -91,23 +105,38 @@ def _fill_quantized(op: str, x: torch.Tensor, recipe: str, outputs: Pair | TwoPa
 
 
 def _dequantize(data: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    recipe = quantization.read_dequantize(data, scale, dtype).value
-    target = targets.require_target(data.device)
+    recipe = quantization.read_dequantize(data, scale, dtype)
     out = data.new_empty(data.shape, dtype=dtype)
+    return _convert("dequantize", recipe, data, out, vector(copyable(scale)))
+
+
+def _cast(x: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return _convert("cast", Recipe.TENSORWISE, x, _empty_cast(x, scale, dtype), vector(scale))
+
+
+def _convert(
+    op: str, recipe: Recipe, x: torch.Tensor, out: torch.Tensor, scale: torch.Tensor
+) -> torch.Tensor:
+    """One pass from `x` to `out`. Into FP8, block scales are written; all others are read."""
+    target = targets.require_target(x.device)
     if out.numel() == 0:
         return out
-    from torch_fp8_ascend.kernels.quantize import dequantize_kernel, launch_over_rows
+    # These import Triton.
+    from torch_fp8_ascend.kernels.quantize import launch_rescale
+    from torch_fp8_ascend.kernels.quantize_blocks import launch_over_blocks
 
-    rows = as_rows(data)
-    config = plan_rows(target, rows.shape[1], tensorwise=False)
-    record.note("fp8_ascend.dequantize", recipe, "triton", f"blocks for {target.name}", config)
-    with on_device_of(data):
-        launch_over_rows(
-            dequantize_kernel, config, rows, out=out, scale=vector(scale), RECIPE=recipe
-        )
+    rows = as_rows(x)
+    if recipe.span:
+        launch, config = launch_over_blocks, plan_blocks(target, rows.shape[1], recipe)
+    else:
+        launch, config = launch_rescale, plan_rows(target, rows.shape[1], tensorwise=False)
+    record.note(f"fp8_ascend.{op}", recipe.value, "triton", f"blocks for {target.name}", config)
+    with on_device_of(x):
+        launch(config, recipe, rows, out, scale)
     return out
 
 
+define("cast(Tensor x, Tensor scale, ScalarType dtype) -> Tensor", _cast, _empty_cast)
 define(
     "quantize(Tensor x, str recipe, ScalarType dtype) -> (Tensor, Tensor)",
     _quantize,

@@ -44,4 +44,5 @@ def note(op: object, recipe: str, path: str, reason: str, tile: object = None) -
 
 def note_gemm(op: object, gemm: Gemm, path: str, target: Target, config: GemmConfig) -> None:
     split = f", with K split {config.splits} ways to fill it" if config.splits > 1 else ""
-    note(op, gemm.recipe, path, f"cheapest tile for {target.name}{split}", config.tile)
+    how = "" if config.multiply == "fp8" else f", {config.multiply}"
+    note(op, gemm.recipe, path, f"cheapest tile for {target.name}{how}{split}", config.tile)

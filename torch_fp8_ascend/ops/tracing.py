@@ -1,7 +1,7 @@
 """Makes the overridden ops mean the same when traced as when run.
 
 PyTorch's Meta kernels check too little on `npu` and too much elsewhere, ignore
-`contraction_dim`, and do not cover the `.out` overloads.
+`contraction_dim`, and do not cover the `.out` overloads or grouped v2.
 """
 
 import functools
@@ -13,11 +13,11 @@ from torch._ops import OpOverload
 from torch._subclasses import fake_impls
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from torch_fp8_ascend.ops.schemas import BINDERS, with_out_dtype
+from torch_fp8_ascend.ops.schemas import BINDERS, OUT_OVERLOADS, with_out_dtype
 from torch_fp8_ascend.scaling.describe import describe, resolve_out_dtype
 from torch_fp8_ascend.scaling.sizes import same_shape
 
-_FUNCTIONAL = {overload: op for op in BINDERS for overload in (op, op.overloadpacket.out)}
+_FUNCTIONAL = {overload: op for op in BINDERS for overload in (op, OUT_OVERLOADS.get(op, op))}
 _served: list[str] = []
 
 
@@ -33,12 +33,10 @@ def _register() -> torch.library.Library:
     # Unlike torch.library.register_fake, this lets other devices fall through to the Meta kernel.
     fake_impls.op_implementations_checks.insert(0, (_FUNCTIONAL.__contains__, _fake))
     library = torch.library.Library("aten", "IMPL")
-    for op in BINDERS:
-        stock = torch.library.get_kernel(op.overloadpacket.out, "Functionalize")
+    for op, overload in OUT_OVERLOADS.items():
+        stock = torch.library.get_kernel(overload, "Functionalize")
         kernel = functools.partial(_functionalize_out, op, stock)
-        library.impl(
-            op.overloadpacket.out, kernel, "Functionalize", with_keyset=True, allow_override=True
-        )
+        library.impl(overload, kernel, "Functionalize", with_keyset=True, allow_override=True)
     return library
 
 
@@ -50,12 +48,9 @@ def _fake(
         return NotImplemented
     with mode:
         gemm = describe(call, out)
-        if gemm is None and out is None:
-            return NotImplemented
-        shape = (call.a.shape[0], call.b.shape[1]) if gemm is None else (gemm.m, gemm.n)
         if out is None:
-            return call.a.new_empty(shape, dtype=resolve_out_dtype(call, out))
-        return out if same_shape(out.shape, shape) else out.resize_(shape)
+            return call.a.new_empty(gemm.out_shape, dtype=gemm.out_dtype)
+        return out if same_shape(out.shape, gemm.out_shape) else out.resize_(gemm.out_shape)
 
 
 def _functionalize_out(

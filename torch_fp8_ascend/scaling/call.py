@@ -1,8 +1,8 @@
-"""The arguments of `_scaled_mm` and `_scaled_mm_v2` under one set of names."""
+"""The arguments of `_scaled_mm` and its relatives under one set of names."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -17,6 +17,11 @@ class Scaling(Generic[T]):
     labels: Sequence[int] | None = None
     swizzles: Sequence[int] = ()
 
+    def split(self, has_blocks: bool) -> tuple[T | None, T | None]:
+        """The scale that is the same all along K, and the one that changes along it."""
+        first, second, *_ = *self.tensors, None, None
+        return (second, first) if has_blocks else (first, None)
+
 
 @dataclass
 class Call(Generic[T]):
@@ -29,6 +34,20 @@ class Call(Generic[T]):
     out_dtype: torch.dtype | None
     contraction_dim: Sequence[int]
     fast_accum: bool
+    grouped: bool = False
+    offs: T | None = None
+
+    @property
+    def tensors(self) -> list[tuple[str, T | None]]:
+        return [
+            ("mat_a", self.a),
+            ("mat_b", self.b),
+            *(("scale_a", scale) for scale in self.scaling_a.tensors),
+            *(("scale_b", scale) for scale in self.scaling_b.tensors),
+            ("bias", self.bias),
+            ("scale_result", self.scale_result),
+            ("offs", self.offs),
+        ]
 
 
 # The dispatcher omits trailing arguments that equal their defaults, so these repeat the schemas'.
@@ -62,3 +81,29 @@ def bind_v2(
 ) -> Call[T]:
     scalings = Scaling(scale_a, recipe_a, swizzle_a), Scaling(scale_b, recipe_b, swizzle_b)
     return Call(self, mat2, *scalings, bias, None, out_dtype, contraction_dim, use_fast_accum)
+
+
+def bind_grouped_v1(
+    self: T, mat2: T, scale_a: T, scale_b: T, offs: T | None = None, *rest: Any, **named: Any
+) -> Call[T]:
+    return replace(bind_v1(self, mat2, scale_a, scale_b, *rest, **named), grouped=True, offs=offs)
+
+
+def bind_grouped_v2(
+    self: T,
+    mat2: T,
+    scale_a: Sequence[T],
+    recipe_a: Sequence[int],
+    swizzle_a: Sequence[int],
+    scale_b: Sequence[T],
+    recipe_b: Sequence[int],
+    swizzle_b: Sequence[int],
+    offs: T | None = None,
+    bias: T | None = None,
+    out_dtype: torch.dtype | None = None,
+    contraction_dim: Sequence[int] = (),
+    use_fast_accum: bool = False,
+) -> Call[T]:
+    scalings = Scaling(scale_a, recipe_a, swizzle_a), Scaling(scale_b, recipe_b, swizzle_b)
+    call = Call(self, mat2, *scalings, bias, None, out_dtype, contraction_dim, use_fast_accum)
+    return replace(call, grouped=True, offs=offs)

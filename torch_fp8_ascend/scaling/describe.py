@@ -1,118 +1,112 @@
 """Checks a call and reads it into the one description that eager, fake and Inductor share."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
-from torch_fp8_ascend.scaling import recipes
 from torch_fp8_ascend.scaling.call import Call
 from torch_fp8_ascend.scaling.errors import ScaledMMError, check_devices, check_dtype
-from torch_fp8_ascend.scaling.formats import FP8_DTYPES, OUTPUT_DTYPES, WIDE_DTYPES
-from torch_fp8_ascend.scaling.recipes import Recipe
+from torch_fp8_ascend.scaling.formats import FP4, FP8_DTYPES, OUTPUT_DTYPES, WIDE_DTYPES
+from torch_fp8_ascend.scaling.groups import Groups, read_groups
+from torch_fp8_ascend.scaling.layouts import Grid, Side
+from torch_fp8_ascend.scaling.matching import read_grids
+from torch_fp8_ascend.scaling.recipes import Recipe, Shape
 from torch_fp8_ascend.scaling.sizes import MAX_DIMENSION, holds, require_shape
 
 
-@dataclass
+@dataclass(frozen=True)
 class Operand:
     dtype: torch.dtype
-    k_dim: int  # the dimension that is summed over
-    recipe: Recipe
+    k_dim: int  # of its matrices: the dimension that is summed over
+    grid: Grid
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.grid.recipe
 
 
-@dataclass
+@dataclass(frozen=True)
 class Gemm:
     """out[M, N] = (A * scale_a) @ (B * scale_b) + bias, summed over K."""
 
     m: int
     n: int
-    k: int
+    k: int  # in elements, of which an FP4 operand has two to a byte
     a: Operand
     b: Operand
     out_dtype: torch.dtype
     fast_accum: bool
+    groups: Groups | None = None
 
     @property
     def recipe(self) -> str:
         a, b = self.a.recipe.value, self.b.recipe.value
         return a if a == b else f"{a} by {b}"
 
+    @property
+    def span(self) -> int:
+        """The stretch of K over which the scales stay the same, or 0 for all of it."""
+        return self.b.recipe.span
 
-def describe(call: Call[torch.Tensor], out: torch.Tensor | None = None) -> Gemm | None:
-    """The GEMM that a call asks for, or None if its recipe is one that we do not serve."""
-    _check_devices(call, out)
+    @property
+    def out_shape(self) -> Shape:
+        stack = (self.groups.count,) if self.groups and self.groups.is_stacked("out") else ()
+        return *stack, self.m, self.n
+
+
+def describe(call: Call[torch.Tensor], out: torch.Tensor | None = None) -> Gemm:
+    check_devices(("mat_a", call.a), *call.tensors[1:], ("out", out))
     out_dtype = resolve_out_dtype(call, out)
+    groups = read_groups(call) if call.grouped else None
+    fp4 = call.a.dtype == call.b.dtype == FP4
     for name, operand in (("mat_a", call.a), ("mat_b", call.b)):
-        if operand.dim() != 2:
+        if operand.dim() != 2 and not groups:
             raise ScaledMMError(f"{name} must be a matrix, but got shape {tuple(operand.shape)}")
-    if call.a.dtype == call.b.dtype == torch.float4_e2m1fn_x2:
-        return None
-    check_dtype("mat_a", call.a.dtype, FP8_DTYPES)
-    check_dtype("mat_b", call.b.dtype, FP8_DTYPES)
+        if not fp4:
+            check_dtype(name, operand.dtype, (*FP8_DTYPES, f"{FP4} on both sides"))
     check_dtype("out_dtype" if out is None else "out", out_dtype, OUTPUT_DTYPES)
-    k_dim_a, k_dim_b = _contraction_dims(call.contraction_dim)
+    k_dim_a, k_dim_b = _contraction_dims(call)
     m, n, k = _sizes(call.a, call.b, k_dim_a, k_dim_b)
-    _check_bias_and_scale_result(call, n)
+    k *= 2 if fp4 else 1
+    check_dimensions(m, n, k)
+    check_bias(call.bias, n, groups)
+    _check_scalars(call, groups)
 
-    if call.scaling_a.labels is not None:
-        labelled = recipes.read_labels("a", call.scaling_a)
-        labelled += recipes.read_labels("b", call.scaling_b)
-        if any(recipe not in recipes.SERVED for recipe in labelled):
-            if (k_dim_a, k_dim_b) != (1, 0):  # the stock kernels would ignore it
-                raise ScaledMMError(
-                    f"contraction_dim must be (1, 0) with block scales, "
-                    f"but got {tuple(call.contraction_dim)}"
-                )
-            return None
-    try:
-        a = Operand(call.a.dtype, k_dim_a, recipes.read_recipe("a", call.scaling_a, m, k_dim_a))
-        b = Operand(call.b.dtype, k_dim_b, recipes.read_recipe("b", call.scaling_b, n, k_dim_b))
-    except ScaledMMError:
-        scales = call.scaling_a.tensors[0], call.scaling_b.tensors[0]
-        if call.scaling_a.labels is None and recipes.is_blockwise_v1(*scales, m, n, k):
-            return None
-        raise
-    return Gemm(m, n, k, a, b, out_dtype, call.fast_accum)
+    sides = [Side("a", m, k, k_dim_a), Side("b", n, k, k_dim_b)]
+    sides = list(map(groups.place, sides)) if groups else sides
+    grid_a, grid_b = read_grids(sides, (call.scaling_a, call.scaling_b), fp4)
+    a, b = Operand(call.a.dtype, k_dim_a, grid_a), Operand(call.b.dtype, k_dim_b, grid_b)
+    return Gemm(m, n, k, a, b, out_dtype, call.fast_accum, groups)
 
 
 def resolve_out_dtype(call: Call[torch.Tensor], out: torch.Tensor | None) -> torch.dtype:
     if out is None:
-        return call.out_dtype or call.a.dtype
+        return call.out_dtype or (torch.bfloat16 if call.grouped else call.a.dtype)
     if call.out_dtype not in (None, out.dtype):
         raise ScaledMMError(f"out must be {call.out_dtype}, as out_dtype says, but got {out.dtype}")
     return out.dtype
 
 
-def _check_devices(call: Call[torch.Tensor], out: torch.Tensor | None) -> None:
-    check_devices(
-        ("mat_a", call.a),
-        ("mat_b", call.b),
-        *(("scale_a", scale) for scale in call.scaling_a.tensors),
-        *(("scale_b", scale) for scale in call.scaling_b.tensors),
-        ("bias", call.bias),
-        ("scale_result", call.scale_result),
-        ("out", out),
-    )
-
-
-def _contraction_dims(dims: Sequence[int]) -> tuple[int, int]:
-    if not dims:
+def _contraction_dims(call: Call[torch.Tensor]) -> tuple[int, int]:
+    """Counted within each matrix, though a call counts a stack's first dimension too."""
+    dims, ranks = tuple(call.contraction_dim), (call.a.dim(), call.b.dim())
+    if not dims or (call.grouped and dims == (1,)):  # the second is torch_npu's spelling
         return 1, 0
-    if len(dims) != 2 or any(not -2 <= dim <= 1 for dim in dims):
+    within = [dim if dim < 0 else dim - rank for dim, rank in zip(dims, ranks, strict=False)]
+    if len(dims) != 2 or any(dim not in (-2, -1) for dim in within):
         raise ScaledMMError(
-            f"contraction_dim must name one dimension of each matrix, but got {tuple(dims)}"
+            f"contraction_dim must name one dimension of each matrix, but got {dims}"
         )
-    return dims[0] % 2, dims[1] % 2
+    return within[0] + 2, within[1] + 2
 
 
 def _sizes(a: torch.Tensor, b: torch.Tensor, k_dim_a: int, k_dim_b: int) -> tuple[int, int, int]:
-    m, n, k = a.shape[1 - k_dim_a], b.shape[1 - k_dim_b], a.shape[k_dim_a]
-    if not require_shape([k], [[b.shape[k_dim_b]]]):
+    m, n, k = a.shape[-1 - k_dim_a], b.shape[-1 - k_dim_b], a.shape[k_dim_a - 2]
+    if not require_shape([k], [[b.shape[k_dim_b - 2]]]):
         raise ScaledMMError(
-            f"mat_a and mat_b shapes cannot be multiplied: dimension {k_dim_a} of "
-            f"{tuple(a.shape)} must equal dimension {k_dim_b} of {tuple(b.shape)}"
+            f"mat_a and mat_b shapes cannot be multiplied: dimension {k_dim_a + a.dim() - 2} of "
+            f"{tuple(a.shape)} must equal dimension {k_dim_b + b.dim() - 2} of {tuple(b.shape)}"
         )
-    check_dimensions(m, n, k)
     return m, n, k
 
 
@@ -123,17 +117,30 @@ def check_dimensions(*sizes: int) -> None:
         )
 
 
-def _check_bias_and_scale_result(call: Call[torch.Tensor], n: int) -> None:
-    if call.bias is not None:
-        check_dtype("bias", call.bias.dtype, WIDE_DTYPES)
-        if not require_shape([call.bias.numel()], [[n]]):
+def check_bias(bias: torch.Tensor | None, n: int, groups: Groups | None = None) -> None:
+    if bias is None:
+        return
+    check_dtype("bias", bias.dtype, WIDE_DTYPES)
+    per_group = [(groups.count, n), (groups.count, 1, n)] if groups else []
+    if not (require_shape(bias.shape, per_group) or require_shape([bias.numel()], [[n]])):
+        raise ScaledMMError(
+            f"bias must have N = {n} elements{f' or shape {per_group[0]}' if groups else ''}, "
+            f"but got shape {tuple(bias.shape)}"
+        )
+
+
+def _check_scalars(call: Call[torch.Tensor], groups: Groups | None) -> None:
+    second_levels = [
+        (f"scale_{side}[1]", scaling.tensors[1])
+        for side, scaling in (("a", call.scaling_a), ("b", call.scaling_b))
+        if len(scaling.tensors) == 2 and scaling.tensors[0].itemsize == 1
+    ]
+    for name, scalar in (("scale_result", call.scale_result), *second_levels):
+        if scalar is None:
+            continue
+        check_dtype(name, scalar.dtype, (torch.float32,))
+        per_group = groups and name != "scale_result" and holds(scalar.numel() == groups.count)
+        if not (per_group or holds(scalar.numel() == 1)):
             raise ScaledMMError(
-                f"bias must have N = {n} elements, but got shape {tuple(call.bias.shape)}"
-            )
-    if call.scale_result is not None:
-        check_dtype("scale_result", call.scale_result.dtype, (torch.float32,))
-        if not holds(call.scale_result.numel() == 1):
-            raise ScaledMMError(
-                f"scale_result must have one element, "
-                f"but got shape {tuple(call.scale_result.shape)}"
+                f"{name} must have one element, but got shape {tuple(scalar.shape)}"
             )

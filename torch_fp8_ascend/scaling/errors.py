@@ -14,7 +14,7 @@ def one_of(choices: Iterable[object]) -> str:
     return f"{', '.join(rest)} or {last}" if rest else last
 
 
-def check_dtype(name: str, dtype: torch.dtype, accepted: Iterable[torch.dtype]) -> None:
+def check_dtype(name: str, dtype: torch.dtype, accepted: Iterable[object]) -> None:
     if dtype not in accepted:
         raise ScaledMMError(f"{name} must be {one_of(accepted)}, but got {dtype}")
 

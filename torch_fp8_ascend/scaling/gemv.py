@@ -1,13 +1,15 @@
-"""Reads the arguments of FBGEMM's decode ops as a GEMM."""
+"""Reads the arguments of FBGEMM's decode ops, and of a weight-only linear layer, as a GEMM."""
 
 import math
 
 import torch
 
-from torch_fp8_ascend.scaling.describe import Gemm, Operand, check_dimensions
+from torch_fp8_ascend.scaling.describe import Gemm, Operand, check_bias, check_dimensions
 from torch_fp8_ascend.scaling.errors import ScaledMMError, check_devices, check_dtype
 from torch_fp8_ascend.scaling.formats import FP8_DTYPES
-from torch_fp8_ascend.scaling.recipes import tensor_or_rows
+from torch_fp8_ascend.scaling.layouts import Grid
+from torch_fp8_ascend.scaling.quantization import read_grid
+from torch_fp8_ascend.scaling.recipes import Recipe, tensor_or_rows
 from torch_fp8_ascend.scaling.sizes import require_shape
 
 
@@ -17,6 +19,31 @@ def describe_gemv(
     """x is (..., K) and w is (N, K). With no scale, x is bf16."""
     check_devices(("x", x), ("w", w), ("x_scale", x_scale), ("w_scale", w_scale))
     check_dtype("x", x.dtype, (torch.bfloat16,) if x_scale is None else FP8_DTYPES)
+    m, n, k = _sizes(x, w)
+    recipe_b = tensor_or_rows("w_scale", w_scale, [(n,), (n, 1), (1, n)])
+    recipe_a = recipe_b
+    if x_scale is not None:
+        recipe_a = tensor_or_rows(
+            "x_scale", x_scale, [(m,), (*x.shape[:-1], 1), tuple(x.shape[:-1])]
+        )
+    a, b = Operand(x.dtype, 1, Grid(recipe_a)), Operand(w.dtype, 1, Grid(recipe_b))
+    return Gemm(m, n, k, a, b, torch.bfloat16, fast_accum=False)
+
+
+def describe_weight_only(
+    x: torch.Tensor, w: torch.Tensor, w_scale: torch.Tensor, bias: torch.Tensor | None
+) -> Gemm:
+    """x is (..., K), and `w` and `w_scale` are as `quantize` gives them for an (N, K) weight."""
+    check_devices(("x", x), ("w", w), ("w_scale", w_scale), ("bias", bias))
+    check_dtype("x", x.dtype, (torch.bfloat16, torch.float16))
+    m, n, k = _sizes(x, w)
+    check_bias(bias, n)
+    a = Operand(x.dtype, 1, Grid(Recipe.TENSORWISE))
+    b = Operand(w.dtype, 1, read_grid("w_scale", w.shape, w_scale))
+    return Gemm(m, n, k, a, b, x.dtype, fast_accum=False)
+
+
+def _sizes(x: torch.Tensor, w: torch.Tensor) -> tuple[int, int, int]:
     check_dtype("w", w.dtype, FP8_DTYPES)
     if x.dim() == 0 or w.dim() != 2 or not require_shape(x.shape[-1:], [w.shape[1:]]):
         raise ScaledMMError(
@@ -25,11 +52,4 @@ def describe_gemv(
         )
     m, (n, k) = math.prod(x.shape[:-1]), w.shape
     check_dimensions(m, n, k)
-    recipe_b = tensor_or_rows("w_scale", w_scale, [(n,), (n, 1), (1, n)])
-    recipe_a = recipe_b
-    if x_scale is not None:
-        recipe_a = tensor_or_rows(
-            "x_scale", x_scale, [(m,), (*x.shape[:-1], 1), tuple(x.shape[:-1])]
-        )
-    a, b = Operand(x.dtype, 1, recipe_a), Operand(w.dtype, 1, recipe_b)
-    return Gemm(m, n, k, a, b, torch.bfloat16, fast_accum=False)
+    return m, n, k

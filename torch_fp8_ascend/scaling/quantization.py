@@ -1,16 +1,19 @@
 """What `quantize` and `dequantize` accept, and the shapes of their scales."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch.nn.functional import ScalingType
 
-from torch_fp8_ascend.scaling import recipes
 from torch_fp8_ascend.scaling.describe import check_dimensions
 from torch_fp8_ascend.scaling.errors import ScaledMMError, check_devices, check_dtype, one_of
 from torch_fp8_ascend.scaling.formats import FP8_DTYPES, WIDE_DTYPES
-from torch_fp8_ascend.scaling.recipes import Recipe
-from torch_fp8_ascend.scaling.sizes import same_shape
+from torch_fp8_ascend.scaling.layouts import Grid
+from torch_fp8_ascend.scaling.recipes import Recipe, Shape, is_single
+from torch_fp8_ascend.scaling.sizes import cdiv, require_shape, same_shape
+
+RECIPES = ("tensorwise", "rowwise", "1x128", "128x128", "1x32")
 
 
 def recipe_name(recipe: str | ScalingType) -> str:
@@ -22,16 +25,35 @@ def recipe_name(recipe: str | ScalingType) -> str:
 
 
 def check_quantize(x: torch.Tensor, recipe: str, dtype: torch.dtype) -> None:
-    served = [served.value for served in recipes.SERVED]
-    if recipe not in served:
-        raise ScaledMMError(f"recipe must be {one_of(map(repr, served))}, but got {recipe!r}")
+    if recipe not in RECIPES:
+        raise ScaledMMError(f"recipe must be {one_of(map(repr, RECIPES))}, but got {recipe!r}")
+    if x.dim() < (least := _least_rank(Recipe(recipe))):
+        raise ScaledMMError(
+            f"x must be at least {least}-D for {recipe} scales, but got shape {tuple(x.shape)}"
+        )
     check_dtype("x", x.dtype, WIDE_DTYPES)
     check_dtype("dtype", dtype, FP8_DTYPES)
     check_dimensions(math.prod(x.shape[:-1]), *x.shape[-1:])
 
 
-def scale_shape(shape: torch.Size, recipe: str) -> tuple[int, ...]:
-    return (1, 1) if recipe == Recipe.TENSORWISE.value else (*shape[:-1], 1)
+def check_cast(x: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> None:
+    check_quantize(x, "tensorwise", dtype)
+    check_devices(("x", x), ("scale", scale))
+    check_dtype("scale", scale.dtype, (torch.float32,))
+    if not is_single(scale):
+        raise ScaledMMError(f"scale must have one element, but got shape {tuple(scale.shape)}")
+
+
+def scale_shape(shape: Sequence[int], recipe: Recipe) -> Shape:
+    if recipe is Recipe.TENSORWISE:
+        return 1, 1
+    if recipe is Recipe.ROWWISE:
+        return *shape[:-1], 1
+    if recipe is Recipe.BLOCK_1X32:
+        return *shape[:-1], cdiv(shape[-1], 64), 2
+    if recipe is Recipe.BLOCK_1X128:
+        return *shape[:-1], cdiv(shape[-1], 128)
+    return *shape[:-2], cdiv(shape[-2], 128), cdiv(shape[-1], 128)
 
 
 def read_dequantize(data: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> Recipe:
@@ -39,13 +61,41 @@ def read_dequantize(data: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype)
     check_dtype("data", data.dtype, FP8_DTYPES)
     check_dtype("dtype", dtype, WIDE_DTYPES)
     check_dimensions(math.prod(data.shape[:-1]), *data.shape[-1:])
-    return recipes.tensor_or_rows("scale", scale, [scale_shape(data.shape, Recipe.ROWWISE.value)])
+    return read_grid("scale", data.shape, scale).recipe
+
+
+def read_grid(name: str, shape: Sequence[int], scale: torch.Tensor) -> Grid:
+    """The recipe with which `quantize` gives this scale for data of this shape."""
+    if scale.dtype == torch.float32 and is_single(scale):
+        return Grid(Recipe.TENSORWISE)
+    shapes = _scale_shapes(shape)
+    for fits in (same_shape, lambda given, right: require_shape(given, [right])):
+        for recipe, right in shapes.items():
+            if scale.dtype == recipe.scale_dtype and fits(scale.shape, right):
+                return Grid(recipe, "pairs" if recipe is Recipe.BLOCK_1X32 else "strided")
+    listed = (f"{x.scale_dtype} {right} ({x.value})" for x, right in shapes.items())
+    raise ScaledMMError(
+        f"{name} must be {one_of(['one float32 (tensorwise)', *listed])}, "
+        f"but got {scale.dtype} {tuple(scale.shape)}"
+    )
 
 
 def is_transposed(data: torch.Tensor, scale: torch.Tensor) -> bool:
-    """Whether these are a quantised weight's `data.t()` and `scale.t()`."""
-    return (
-        data.dim() == 2
-        and not recipes.is_single(scale)
-        and same_shape(scale.shape, (1, data.shape[1]))
-    )
+    """Whether these are a quantised weight's `data.t()` and `scale.transpose(0, 1)`."""
+
+    def fits(shape: Sequence[int], given: Sequence[int]) -> bool:
+        return any(same_shape(given, right) for right in _scale_shapes(shape).values())
+
+    if data.dim() != 2 or scale.dim() < 2 or is_single(scale):
+        return False
+    swapped = scale.shape[1], scale.shape[0], *scale.shape[2:]
+    return not fits(data.shape, scale.shape) and fits(data.shape[::-1], swapped)
+
+
+def _scale_shapes(shape: Sequence[int]) -> dict[Recipe, Shape]:
+    recipes = [x for x in map(Recipe, RECIPES[1:]) if len(shape) >= _least_rank(x)]
+    return {recipe: scale_shape(shape, recipe) for recipe in recipes}
+
+
+def _least_rank(recipe: Recipe) -> int:
+    return 2 if recipe is Recipe.BLOCK_128X128 else 1 if recipe.span else 0

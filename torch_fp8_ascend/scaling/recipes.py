@@ -1,4 +1,4 @@
-"""Reads how a call's scales lie over its operands."""
+"""The recipes: which block of an operand shares one scale."""
 
 import enum
 from collections.abc import Sequence
@@ -7,13 +7,14 @@ import torch
 
 from torch_fp8_ascend.scaling.call import Scaling
 from torch_fp8_ascend.scaling.errors import ScaledMMError, check_dtype, one_of
-from torch_fp8_ascend.scaling.sizes import cdiv, holds, require_shape, round_up, same_shape
+from torch_fp8_ascend.scaling.formats import E8M0
+from torch_fp8_ascend.scaling.sizes import holds, require_shape
 
 Shape = tuple[int, ...]
 
 
 class Recipe(enum.Enum):
-    """The block of an operand that shares one scale, in the order of torch's ScalingType."""
+    """In the order of torch's ScalingType."""
 
     TENSORWISE = "tensorwise"
     ROWWISE = "rowwise"
@@ -22,14 +23,30 @@ class Recipe(enum.Enum):
     BLOCK_1X128 = "1x128"
     BLOCK_128X128 = "128x128"
 
+    @property
+    def span(self) -> int:
+        """The elements along K under one scale, or 0 where the scale is the same all along K."""
+        return _SPANS.get(self, 0)
 
-SERVED = (Recipe.TENSORWISE, Recipe.ROWWISE)
+    @property
+    def scale_dtype(self) -> torch.dtype:
+        return {16: torch.float8_e4m3fn, 32: E8M0}.get(self.span, torch.float32)
+
+
+_SPANS = {
+    Recipe.BLOCK_1X16: 16,
+    Recipe.BLOCK_1X32: 32,
+    Recipe.BLOCK_1X128: 128,
+    Recipe.BLOCK_128X128: 128,
+}
 _BY_LABEL = dict(enumerate(Recipe))
 
 
-def read_labels(side: str, scaling: Scaling[torch.Tensor]) -> list[Recipe]:
-    """The recipes that a v2 call names for one operand."""
-    labels = scaling.labels or ()
+def read_label(side: str, scaling: Scaling[torch.Tensor]) -> Recipe | None:
+    """The recipe that a v2 call names for one operand. v1 names none."""
+    labels = scaling.labels
+    if labels is None:
+        return None
     if not labels or len(labels) != len(scaling.tensors):
         raise ScaledMMError(
             f"scale_{side} and recipe_{side} must have the same length, 1 or more, "
@@ -39,23 +56,17 @@ def read_labels(side: str, scaling: Scaling[torch.Tensor]) -> list[Recipe]:
         raise ScaledMMError(
             f"recipe_{side} must hold ScalingType values, 0 to 5, but got {list(labels)}"
         )
-    return [_BY_LABEL[label] for label in labels]
-
-
-def read_recipe(side: str, scaling: Scaling[torch.Tensor], rows: int, k_dim: int) -> Recipe:
-    """Tensorwise or rowwise, by shape alone: torch_npu's users label per-row scales TensorWise.
-
-    Swizzles are ignored for these two, as on CUDA and in torch_npu.
-    """
-    if len(scaling.tensors) != 1:
+    if any(swizzle not in (0, 1) for swizzle in scaling.swizzles):
         raise ScaledMMError(
-            f"scale_{side} must be one tensor for tensorwise or rowwise scaling, "
-            f"but got {len(scaling.tensors)}"
+            f"swizzle_{side} must hold SwizzleType values, 0 or 1, but got {list(scaling.swizzles)}"
         )
-    along_product = (rows, 1) if side == "a" else (1, rows)
-    along_operand = (rows, 1) if k_dim == 1 else (1, rows)
-    per_row: list[Shape] = [along_product, along_operand, (rows,)]
-    return tensor_or_rows(f"scale_{side}", scaling.tensors[0], per_row)
+    recipes = [_BY_LABEL[label] for label in labels]
+    if len(recipes) > 1 and recipes != [Recipe.BLOCK_1X16, Recipe.TENSORWISE]:
+        raise ScaledMMError(
+            f"scale_{side} must be one tensor, or two for NVFP4 (1x16, then tensorwise), "
+            f"but got {', '.join(recipe.value for recipe in recipes)}"
+        )
+    return recipes[0]
 
 
 def tensor_or_rows(name: str, scale: torch.Tensor, per_row: Sequence[Shape]) -> Recipe:
@@ -72,27 +83,3 @@ def tensor_or_rows(name: str, scale: torch.Tensor, per_row: Sequence[Shape]) -> 
 
 def is_single(scale: torch.Tensor) -> bool:
     return scale.dim() <= 2 and holds(scale.numel() == 1)
-
-
-def is_blockwise_v1(scale_a: torch.Tensor, scale_b: torch.Tensor, m: int, n: int, k: int) -> bool:
-    """Whether unlabelled scales have the dtypes and shapes of a block recipe."""
-    if scale_a.dtype != scale_b.dtype:
-        return False
-    if scale_a.dtype == torch.float32:
-        steps = cdiv(k, 128), round_up(cdiv(k, 128), 4)
-        shapes_a: list[Shape] = [(m, steps[0]), *((cdiv(m, 128), step) for step in steps)]
-        shapes_b: list[Shape] = [(steps[0], n), *((step, cdiv(n, 128)) for step in steps)]
-        return _has_shape(scale_a, shapes_a) and _has_shape(scale_b, shapes_b)
-    if scale_a.dtype == torch.float8_e8m0fnu:
-        columns = round_up(cdiv(k, 32), 4)
-        swizzled = all(
-            holds(scale.numel() == round_up(rows, 128) * columns)
-            for scale, rows in ((scale_a, m), (scale_b, n))
-        )
-        pairs = cdiv(k, 64)
-        return swizzled or same_shape((*scale_a.shape, *scale_b.shape), (m, pairs, 2, pairs, n, 2))
-    return False
-
-
-def _has_shape(scale: torch.Tensor, shapes: Sequence[Shape]) -> bool:
-    return any(same_shape(scale.shape, shape) for shape in shapes)

@@ -25,15 +25,20 @@ def same_shape(shape: Sequence[int], other: Sequence[int]) -> bool:
     )
 
 
+def may_equal(shape: Sequence[int], other: Sequence[int]) -> bool:
+    return len(shape) == len(other) and not any(
+        holds(size != expected) for size, expected in zip(shape, other, strict=True)
+    )
+
+
 def require_shape(shape: Sequence[int], accepted: Sequence[Sequence[int]]) -> bool:
     """Whether `shape` is an accepted one. Sizes that depend on data are checked when they exist."""
     if any(same_shape(shape, other) for other in accepted):
         return True
     for other in accepted:
-        pairs = list(zip(shape, other, strict=False))
-        if len(shape) == len(other) and not any(holds(x != y) for x, y in pairs):
-            for x, y in pairs:
-                torch._check(x == y)
+        if may_equal(shape, other):
+            for size, expected in zip(shape, other, strict=True):
+                torch._check(size == expected)
             return True
     return False
 
@@ -56,9 +61,10 @@ def contiguous_dim(shape: Sequence[int], strides: Sequence[int], preferred: int)
     return None
 
 
-def needs_long_offsets(*matrices: torch.Tensor) -> bool:
-    for matrix in matrices:
-        (rows, columns), (row_stride, column_stride) = matrix.shape, matrix.stride()
-        if (rows - 1) * row_stride + (columns - 1) * column_stride > MAX_DIMENSION:
-            return True
-    return False
+def needs_long_offsets(*tensors: torch.Tensor | None) -> bool:
+    return any(
+        sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
+        > MAX_DIMENSION
+        for x in tensors
+        if x is not None
+    )

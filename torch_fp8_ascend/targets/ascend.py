@@ -16,6 +16,7 @@ _UB_BYTES = 208 * 1024
 # operand element that is widened there, its copies before and after, and after repacking.
 _SUM_BYTES = 8
 _WIDENING_BYTES = 7
+_RUNNING_SUM_BYTES = 4
 # Four fp32 tiles and a 16-bit one, loaded or stored: all that 128x128 leaves. Smaller tiles get no
 # more, so that `make ascend-check` compiles the largest epilogue of every kernel.
 _EPILOGUE_BYTES = 18
@@ -35,8 +36,24 @@ def _tile(m: int, n: int, widen: bool) -> Tile:
     return Tile(m, n, k, cost=(m + n,), epilogue_room=room)
 
 
+def _block_tiles(needs: Needs, k: int) -> list[Tile]:
+    """Each step's product passes through UB to be scaled, and the sum stays there beside it."""
+    shapes = [(m, n) for m, n in _SHAPES if n <= 128]
+    shapes = [(m, n) for m, n in shapes if m == DECODE_ROWS] if needs.prologue_rows else shapes
+    tiles = []
+    for m, n in shapes:
+        free = 2 * _UB_BYTES - needs.widen * (m + n) * k * _WIDENING_BYTES
+        sums = needs.k_parts * (_SUM_BYTES + _RUNNING_SUM_BYTES)
+        room = min(free // (m * n) - sums, _EPILOGUE_BYTES)
+        tiles.append(Tile(m, n, k, cost=(m + n,), epilogue_room=room))
+    wanted = _EPILOGUE_BYTES if needs.epilogue else needs.out_bytes
+    return [tile for tile in tiles if (tile.epilogue_room or 0) >= wanted]
+
+
 @functools.cache
 def _tiles(needs: Needs) -> list[Tile]:
+    if needs.step:
+        return _block_tiles(needs, needs.step)
     if needs.prologue_rows:  # computing A takes UB too, so these are narrower and shorter
         k = 128 if needs.widen else 256
         return [dataclasses.replace(_tile(DECODE_ROWS, n, needs.widen), k=k) for n in (64, 128)]

@@ -2,7 +2,7 @@
 
 The interpreter stores these as raw bits. As shipped, its casts to FP8 lose carries, its casts to
 bf16 truncate, it adds and multiplies the bits of bf16, and it reads e4m3's NaN as 480.
-It also lacks the libdevice functions that Inductor's kernels call.
+It also lacks `dot_scaled`, and the libdevice functions that Inductor's kernels call.
 This file imports nothing from the package, so that the NPU double can run it on its own.
 """
 
@@ -71,6 +71,18 @@ def _elementwise(op: Callable[..., np.ndarray], *operands: TensorHandle) -> Tens
     return _rounded(values, tl.int1 if values.dtype == np.bool_ else operands[0].dtype)
 
 
+def _dot_scaled(
+    builder: Any, x: Any, x_scale: Any, _: Any, w: Any, w_scale: Any, *rest: Any
+) -> Any:
+    """x is (M, K) and w is (K, N). Their e8m0 codes are (M, K / 32) and (N, K / 32)."""
+
+    def spread(codes: TensorHandle) -> np.ndarray:
+        return codes.data.view(ml_dtypes.float8_e8m0fnu).astype(np.float64).repeat(32, 1)
+
+    product = (_widened(x).data * spread(x_scale)) @ (_widened(w).data * spread(w_scale).T)
+    return _rounded(product + rest[-1].data, tl.float32)
+
+
 def _fma(x: np.ndarray, y: np.ndarray, z: np.ndarray) -> np.ndarray:
     return x.astype(np.float64) * y + z  # stock rounds the product
 
@@ -95,6 +107,11 @@ def _reduce(stock: Callable[..., Any], reducer: Any, inputs: Any) -> Any:
     if op is not None and function.__module__ == "torch._inductor.runtime.triton_helpers":
         return reducer.min_max(inputs[0], val_reduce_op=op)
     return stock(reducer, inputs)
+
+
+def _with_constant_formats(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """`dot_scaled` wants its formats as constexprs, which the interpreter has unwrapped."""
+    return lambda *args: stock(*(tl.constexpr(x) if isinstance(x, str) else x for x in args))
 
 
 def _wrap_launches() -> None:
@@ -135,6 +152,9 @@ def make_exact() -> None:
     builder.create_fneg = lambda _, x: _elementwise(np.negative, x)
     builder.create_fma = lambda _, *operands: _elementwise(_fma, *operands)
     builder.create_dot = lambda self, x, y, *rest: stock_dot(self, _widened(x), _widened(y), *rest)
+    builder.create_dot_scaled = _dot_scaled
+    semantic = tl.semantic.TritonSemantic
+    semantic.dot_scaled = _with_constant_formats(semantic.dot_scaled)
     builder.get_bf16 = lambda _, value: _rounded(np.array([value], np.float32), tl.bfloat16)
     # Chips drop a NaN in a plain maximum, minimum or clamp; a kernel must ask to keep it.
     builder.create_maxnumf = lambda _, x, y: _elementwise(np.fmax, x, y)

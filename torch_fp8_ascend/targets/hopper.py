@@ -33,6 +33,19 @@ _PROMOTING = (
     Tile(128, 128, 128, cost=(5.9, 7.2), num_stages=3),
 )
 
+# For scales that change along K. A step is one block, and scaling it is also its promotion.
+_BLOCKS = (
+    Tile(16, 64, 128, cost=(1.4, 2.0), num_stages=8, swap=True),
+    Tile(32, 64, 128, cost=(1.5, 2.2), num_stages=8, swap=True),
+    Tile(64, 64, 128, cost=(1.8, 2.7), num_stages=6),
+    Tile(64, 128, 128, cost=(2.8, 4.3), num_stages=4, group_m=16),
+    Tile(128, 128, 128, cost=(4.6,), num_stages=4, num_warps=8),
+)
+_PLAIN_BLOCKS = (
+    Tile(16, 64, 128, cost=(1.0, 1.5), num_stages=6, swap=True),
+    Tile(64, 128, 128, cost=(4.0, 6.5), num_stages=4),
+)
+
 # Unaligned or transposed operands pass through registers and need shared memory to spare.
 _IRREGULAR = (Tile(64, 64, 128, cost=(1.0, 2.0), num_stages=3),)
 
@@ -57,6 +70,13 @@ _INLINE_QUANTIZE_LIMIT = 160_000
 
 @functools.cache
 def _tiles(needs: Needs) -> tuple[Tile, ...]:
+    tiles: tuple[Tile, ...]
+    if needs.dot_scaled:
+        return _IRREGULAR
+    if needs.step:
+        tiles = _BLOCKS if needs.span == 128 and not needs.widen else _PLAIN_BLOCKS
+        tiles = _PROLOGUE if needs.prologue_rows else tiles if needs.descriptors else _IRREGULAR
+        return tuple(dataclasses.replace(tile, k=needs.step) for tile in tiles)
     if needs.prologue_rows:
         return _ONE_ROW_PROLOGUE if needs.prologue_rows == 1 and needs.descriptors else _PROLOGUE
     if not needs.descriptors:

@@ -3,9 +3,10 @@
 import dataclasses
 from dataclasses import dataclass
 
-from torch_fp8_ascend.kernels.config import Access, GemmConfig, RowConfig, Tile
+from torch_fp8_ascend.kernels.config import Access, GemmConfig, Multiply, RowConfig, Tile
 from torch_fp8_ascend.scaling.describe import Gemm
-from torch_fp8_ascend.scaling.formats import FP8_DTYPES
+from torch_fp8_ascend.scaling.formats import FP4, FP8_DTYPES
+from torch_fp8_ascend.scaling.recipes import Recipe
 from torch_fp8_ascend.scaling.sizes import cdiv
 from torch_fp8_ascend.targets.target import DECODE_ROWS, Needs, Target
 
@@ -31,6 +32,7 @@ class Memory:
     b_k_contiguous: bool
     aligned: bool
     a_computed: bool = False  # A is not in memory at all: the kernel computes it
+    scales_k_contiguous: bool = False  # both operands' block scales are
 
 
 def plan_gemm(target: Target, gemm: Gemm, memory: Memory, epilogue: bool = False) -> GemmConfig:
@@ -64,6 +66,15 @@ def plan_rows(target: Target, k: int | None, tensorwise: bool, blocks: int = 3) 
     return RowConfig(rows, block_k, whole_row, programs, num_warps, unit.divide_by_fma)
 
 
+def plan_blocks(target: Target, k: int, recipe: Recipe) -> RowConfig:
+    """For a kernel that takes whole blocks of scales, in tiles of any part of a matrix."""
+    unit = target.vector
+    if recipe is Recipe.BLOCK_128X128:
+        return RowConfig(128, 128, False, unit.programs, 8, unit.divide_by_fma)
+    width = min(1024, 1 << (max(k, 128) - 1).bit_length())
+    return RowConfig(unit.block // width, width, False, unit.programs, 4, unit.divide_by_fma)
+
+
 def prologue_rows(m: int) -> int:
     return 1 if m == 1 else DECODE_ROWS
 
@@ -71,26 +82,58 @@ def prologue_rows(m: int) -> int:
 def _needs(target: Target, gemm: Gemm, memory: Memory, epilogue: bool) -> Needs:
     may_be_imprecise = gemm.fast_accum and gemm.k <= _LONGEST_FAST_SUM
     regular = memory.a_k_contiguous and memory.b_k_contiguous and memory.aligned
-    both_fp8 = gemm.a.dtype in FP8_DTYPES
+    both_fp8, same = gemm.a.dtype in FP8_DTYPES, gemm.a.dtype == gemm.b.dtype
+    cut_along_k = gemm.groups is not None and gemm.groups.cut == "k"
+    # Ascend's dot_scaled reads scales in pairs of bytes, and B in A's format.
+    suits_dot_scaled = both_fp8 and same and gemm.span == 32 and gemm.k % 64 == 0
     return Needs(
-        widen=gemm.a.dtype != gemm.b.dtype and not (both_fp8 and target.mixed_dot),
+        widen=not (both_fp8 and (same or target.mixed_dot)),
         promote=target.promote_every is not None and both_fp8 and not may_be_imprecise,
-        descriptors=target.descriptors and regular,
+        descriptors=target.descriptors and regular and not (cut_along_k or gemm.a.dtype == FP4),
         out_bytes=gemm.out_dtype.itemsize,
         epilogue=epilogue,
         prologue_rows=prologue_rows(gemm.m) if memory.a_computed else 0,
+        span=gemm.span,
+        dot_scaled=target.scaled_dot
+        and suits_dot_scaled
+        and memory.scales_k_contiguous
+        and not cut_along_k,
+        k_parts=_k_parts(target, gemm) if cut_along_k else 1,
     )
+
+
+def _k_parts(target: Target, gemm: Gemm) -> int:
+    if gemm.a.grid.layout == "swizzled":  # its blocks start with the group
+        return 1
+    return 3 if target.descriptors else 2 if gemm.span else 1
 
 
 def _cost(tile: Tile, gemm: Gemm, cores: int) -> float:
     """The time that the busiest core takes."""
-    full_rounds, rest = divmod(cdiv(tile.count(gemm.m, gemm.n), cores), len(tile.cost))
+    full_rounds, rest = divmod(cdiv(_tile_count(tile, gemm), cores), len(tile.cost))
     return full_rounds * tile.cost[-1] + (tile.cost[rest - 1] if rest else 0.0)
+
+
+def _tile_count(tile: Tile, gemm: Gemm) -> int:
+    if gemm.groups is None:
+        return tile.count(gemm.m, gemm.n)
+
+    def ragged(size: int, step: int, count: int) -> int:
+        """The offsets are on the device. A group's last tile is taken to be half full."""
+        busy = min(count, size)
+        return max(busy, cdiv(size, step) + busy // 2)
+
+    count, cut = gemm.groups.count, gemm.groups.cut
+    if cut == "m":
+        return ragged(gemm.m, tile.m, count) * cdiv(gemm.n, tile.n)
+    if cut == "n":
+        return cdiv(gemm.m, tile.m) * ragged(gemm.n, tile.n, count)
+    return count * tile.count(gemm.m, gemm.n)
 
 
 def _splits(tile: Tile, gemm: Gemm, cores: int) -> int:
     """Shares out each sum over K, where a decode GEMM has too few tiles to fill the chip."""
-    if gemm.m > DECODE_ROWS or gemm.k < _SHORTEST_SPLIT_SUM:
+    if gemm.groups or gemm.m > DECODE_ROWS or gemm.k < _SHORTEST_SPLIT_SUM:
         return 1
     idle = cores // tile.count(gemm.m, gemm.n)
     return min(idle, gemm.k // _SHORTEST_PART, _MAX_SPLITS) if idle >= _FEWEST_SPLITS else 1
@@ -102,12 +145,14 @@ def _config(target: Target, tile: Tile, needs: Needs, gemm: Gemm, memory: Memory
             return "descriptor"
         return "k_contiguous" if k_contiguous else "row_contiguous"
 
+    multiply: Multiply = "dot_scaled" if needs.dot_scaled else "widened" if needs.widen else "fp8"
     return GemmConfig(
         tile,
         max_programs=target.cores * len(tile.cost),
         access_a=access(memory.a_k_contiguous),
         access_b=access(memory.b_k_contiguous),
-        widen=needs.widen,
+        multiply=multiply,
         promote_every=target.promote_every if needs.promote else None,
         splits=_splits(tile, gemm, target.cores),
+        k_parts=needs.k_parts,
     )

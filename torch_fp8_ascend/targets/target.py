@@ -19,6 +19,14 @@ class Needs:
     out_bytes: int  # of one output element
     epilogue: bool  # Inductor may fuse more work after it
     prologue_rows: int = 0  # the rows of A that it computes for itself: 1 or DECODE_ROWS
+    span: int = 0  # the stretch of K under one scale, if scales change along K
+    dot_scaled: bool = False
+    k_parts: int = 1
+
+    @property
+    def step(self) -> int | None:
+        """The K of a tile, where the recipe fixes it. NVFP4 scales four blocks at a time."""
+        return None if self.dot_scaled else {0: None, 16: 64}.get(self.span, self.span)
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,7 @@ class Target:
     tiles: Callable[[Needs], Sequence[Tile]]
     vector: VectorUnit
     mixed_dot: bool  # multiplies e4m3 by e5m2 correctly
+    scaled_dot: bool = False  # MX goes to tl.dot_scaled where it can
     descriptors: bool = False
     # Where the matrix unit sums in less than fp32: the products between moves into fp32.
     promote_every: int | None = None

@@ -1,6 +1,7 @@
 """Follows the rows and the K of a GEMM operand back through reshapes, permutes and broadcasts.
 
 A tensor gets one label for each dimension. Its ROWS dimensions, in order, flatten to the rows.
+For block scales, K may also stand as BLOCKS and LANES, and BLOCKS may share the last of the ROWS.
 """
 
 import functools
@@ -13,9 +14,11 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from torch_fp8_ascend.lowerings.expressions import Axes
+from torch_fp8_ascend.lowerings.expressions import SPAN, Axes
+from torch_fp8_ascend.scaling.sizes import cdiv
 
 Labels = tuple[Axes, ...]
+ROW_BLOCKS = Axes.ROWS | Axes.BLOCKS
 
 
 class Unreadable(Exception):
@@ -32,24 +35,36 @@ def union(labels: Sequence[Axes]) -> Axes:
 
 def rows_then_k(labels: Labels) -> list[int]:
     """The permutation that puts K last."""
-    return sorted(range(len(labels)), key=lambda dim: labels[dim] == Axes.K)
+    return sorted(range(len(labels)), key=lambda dim: (labels[dim] & Axes.K).value)
 
 
 @dataclass
 class Matrix:
     rows: Any
     k: Any
+    blocked: bool = False  # its scales change along K
 
     def checked(self, shape: Sequence[Any], labels: Sequence[Axes]) -> Labels:
         """Drops the labels of size-1 dimensions. The rest must span all rows, all K, or none."""
         kept = tuple(Axes.NONE if equal(s, 1) else x for s, x in zip(shape, labels, strict=True))
-        for axis, extent in ((Axes.NONE, 1), (Axes.ROWS, self.rows), (Axes.K, self.k)):
+        for axis, extent in self._extents().items():
             sizes = [size for size, label in zip(shape, kept, strict=True) if label == axis]
             if sizes and not equal(math.prod(sizes), extent):
                 raise Unreadable
-        if kept.count(Axes.K) > 1:
+        if any(sum(part in label for label in kept) > 1 for part in (Axes.BLOCKS, Axes.LANES)):
             raise Unreadable
         return kept
+
+    def _extents(self) -> dict[Axes, Any]:
+        blocks = cdiv(self.k, SPAN)
+        return {
+            Axes.NONE: 1,
+            Axes.ROWS: self.rows,
+            Axes.K: self.k,
+            Axes.BLOCKS: blocks,
+            Axes.LANES: SPAN,
+            ROW_BLOCKS: self.rows * blocks,
+        }
 
     def broadcast_from(self, shape: Sequence[Any], labels: Labels) -> Labels:
         return self.checked(shape, labels[len(labels) - len(shape) :])
@@ -57,11 +72,20 @@ class Matrix:
     def reshaped_from(self, shape: Sequence[Any], labels: Labels) -> Labels:
         order = [label for label in labels if label != Axes.NONE]
         source = [Axes.ROWS] * len(shape)
-        if Axes.K in order:
-            if Axes.K not in (order[0], order[-1]):
+        wide = [dim for dim, size in enumerate(shape) if not equal(size, 1)]
+        along_k = union(order) & Axes.K
+        if along_k and rows_then_k(tuple(order)) != list(range(len(order))):
+            if order[0] != along_k:
                 raise Unreadable
-            wide = [dim for dim, size in enumerate(shape) if not equal(size, 1)]
-            source[wide[-1] if order[-1] == Axes.K else wide[0]] = Axes.K
+            source[wide[0]] = along_k
+        elif along_k == Axes.K and not (self.blocked and equal(shape[wide[-1]], SPAN)):
+            source[wide[-1]] = Axes.K
+        elif along_k:
+            if Axes.LANES in along_k:
+                source[wide.pop()] = Axes.LANES
+            if Axes.BLOCKS in along_k:
+                alone = equal(shape[wide[-1]], cdiv(self.k, SPAN))
+                source[wide[-1]] = Axes.BLOCKS if alone else ROW_BLOCKS
         return self.checked(shape, source)
 
     def permuted_from(self, dims: Sequence[int], labels: Labels) -> Labels:
@@ -72,11 +96,19 @@ class Matrix:
         return tuple(labels[dims.index(dim)] for dim in range(len(dims)))
 
     def reduced_from(self, tensor: torch.Tensor, dims: Sequence[int], labels: Labels) -> Labels:
-        """For a reduction along K, or, if its result has no rows, over everything."""
+        """For a reduction along K or within its blocks, or if no rows remain, over everything."""
         shape = tensor.shape
         reduced = [d % len(shape) for d in dims or range(len(shape)) if not equal(shape[d], 1)]
-        if Axes.K in labels or not reduced:
+        if Axes.LANES in union(labels) or not reduced:
             raise Unreadable
+        if Axes.BLOCKS in union(labels):
+            kept = iter(label for label in labels if label)
+            wide = [not equal(size, 1) for size in shape]
+            source = [
+                Axes.LANES if dim in reduced else next(kept) if wide[dim] else Axes.NONE
+                for dim in range(len(shape))
+            ]
+            return self.checked(shape, source)
         # Over everything, any split into rows and K will do: take K to be what is contiguous.
         k_dim = next((d for d in reduced if equal(tensor.stride(d), 1)), reduced[0])
         if Axes.ROWS in labels and len(reduced) > 1:
@@ -86,10 +118,12 @@ class Matrix:
     def lies_in_rows(self, tensor: torch.Tensor, labels: Labels) -> bool:
         """Whether a kernel can address it as row * stride + k, with no copy."""
         dims = [dim for dim in rows_then_k(labels) if labels[dim] != Axes.NONE]
+        if union(labels) & Axes.K not in (Axes.NONE, Axes.K):
+            return False
         expected: Any = 1
         for dim in reversed(dims):
             if expected is not None and not equal(tensor.stride(dim), expected):
                 return False
-            is_k = labels[dim] == Axes.K
-            expected = None if is_k else tensor.stride(dim) * tensor.shape[dim]
+            ends_k = Axes.BLOCKS in labels[dim]
+            expected = None if ends_k else tensor.stride(dim) * tensor.shape[dim]
         return True

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint, statically_known_true
 
-from torch_fp8_ascend.lowerings.expressions import REDUCTIONS, ROW_REDUCTIONS, Axes, find
+from torch_fp8_ascend.lowerings.expressions import REDUCTIONS, ROW_REDUCTIONS, SPAN, Axes, find
 from torch_fp8_ascend.lowerings.fusion import chains, rewriting
 from torch_fp8_ascend.lowerings.fusion.axes import Matrix, equal
 from torch_fp8_ascend.lowerings.fusion.chains import Chain, Root
@@ -18,6 +18,7 @@ from torch_fp8_ascend.ops import record
 from torch_fp8_ascend.ops.schemas import BINDERS
 from torch_fp8_ascend.scaling.call import Call
 from torch_fp8_ascend.scaling.describe import Gemm
+from torch_fp8_ascend.scaling.recipes import Recipe
 from torch_fp8_ascend.scaling.sizes import holds
 from torch_fp8_ascend.targets.target import DECODE_ROWS, Target
 
@@ -37,6 +38,11 @@ class Site:
     def call(self) -> Call[Node]:
         return BINDERS[self.node.target](*self.node.args, **self.node.kwargs)  # type: ignore[index]
 
+    def has_chain(self, name: str) -> bool:
+        """Whether we can read how this operand is quantised."""
+        operand = self.gemm.a if name == "a" else self.gemm.b
+        return operand.recipe is not Recipe.BLOCK_128X128
+
     def side(self, name: str) -> tuple[Matrix, Root, Root]:
         """An operand's sizes, and its data and scale as the roots of a chain."""
         call, gemm = self.call, self.gemm
@@ -45,13 +51,17 @@ class Site:
             if name == "a"
             else (gemm.n, gemm.b, call.b, call.scaling_b)
         )
-        matrix, (scale,) = Matrix(rows, gemm.k), scaling.tensors
+        blocked = bool(gemm.span) and not statically_known_true(gemm.k <= SPAN)
+        matrix, (scale,) = Matrix(rows, gemm.k, blocked), scaling.tensors
         labels = (Axes.ROWS, Axes.K) if operand.k_dim == 1 else (Axes.K, Axes.ROWS)
         scale_shape = scale.meta["val"].shape
+        scale_labels = [Axes.ROWS] * len(scale_shape)
+        if blocked:
+            scale_labels[0 if operand.grid.transposed else 1] = Axes.BLOCKS
         return (
             matrix,
             (data, matrix.checked(data.meta["val"].shape, labels)),
-            (scale, matrix.checked(scale_shape, [Axes.ROWS] * len(scale_shape))),
+            (scale, matrix.checked(scale_shape, scale_labels)),
         )
 
 
@@ -72,12 +82,14 @@ def inline_chain(site: Site, decode_gemms: Container[Node]) -> Chain | None:
             and (node in shared or _ends_an_epilogue(node, chain))
         ]
 
+    if not site.has_chain("a"):
+        return None
     matrix, *roots = site.side("a")
     chain = chains.read_chain(matrix, roots, to_cut)
     if not is_cast(chain) or chain.used_outside(besides=decode_gemms.__contains__):
         return None
     matrices = sum(Axes.K in leaf.axes for leaf in chain.leaves)
-    blocks = matrices + len(find(chain.roots, *ROW_REDUCTIONS))
+    blocks = matrices + len(find(chain.roots, *ROW_REDUCTIONS, "block_amax"))
     rows = 1 if equal(site.gemm.m, 1) else DECODE_ROWS
     work = rows * _hint(site.gemm.k) * chain.work_per_element()
     is_cheap = blocks <= _MAX_INLINE_BLOCKS and work <= site.target.inline_quantize_limit
@@ -133,22 +145,25 @@ def scale_chain(site: Site, side: str) -> Chain:
 def fuse(site: Site, inline: Chain | None) -> None:
     """Replace the GEMM by a node that takes the leaves of its chains."""
     node, gemm, target, call = site.node, site.gemm, site.target, site.call
-    side_a, side_b = inline or scale_chain(site, "a"), scale_chain(site, "b")
-    leaves, op = [*side_a.leaves, *side_b.leaves], node.target
+    # Block scales are read from memory, unless they come from the chain.
+    side_a = inline or (None if gemm.span else scale_chain(site, "a"))
+    side_b = None if gemm.span else scale_chain(site, "b")
+    leaves, op = [leaf for side in (side_a, side_b) if side for leaf in side.leaves], node.target
 
-    def fused_scaled_mm(a: Any, b: Any, bias: Any, scale_result: Any, *tensors: Any) -> Any:
+    def fused_scaled_mm(a: Any, b: Any, *tensors: Any) -> Any:
         sources = Sources(
-            a=side_a.roots[0] if inline else rewriting.with_traced_strides(a, 0),
-            b=rewriting.with_traced_strides(b, 1),
-            scale_a=side_a.roots[-1],
-            scale_b=side_b.roots[0],
-            leaves=rewriting.load_leaves(leaves, tensors),
-            bias=bias,
-            scale_result=scale_result,
+            inline.roots[0] if inline else rewriting.with_traced_strides(a, 0),
+            rewriting.with_traced_strides(b, 1),
+            side_a.roots[-1] if side_a else None,
+            side_b.roots[-1] if side_b else None,
+            rewriting.load_leaves(leaves, tensors[4:], gemm.k),
+            *tensors[:4],
         )
         return lower_gemm(op, gemm, target, sources)
 
-    args = None if inline else call.a, call.b, call.bias, call.scale_result
+    blocks_a = None if side_a else call.scaling_a.tensors[0]
+    blocks_b = None if side_b else call.scaling_b.tensors[0]
+    args = None if inline else call.a, call.b, call.bias, call.scale_result, blocks_a, blocks_b
     fused = rewriting.insert_lowering(
         node, fused_scaled_mm, [*args, *(leaf.value[0] for leaf in leaves)], node.meta["val"]
     )

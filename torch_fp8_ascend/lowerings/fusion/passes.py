@@ -6,6 +6,7 @@ import torch
 from torch._inductor.pattern_matcher import PatternMatcherPass
 
 from torch_fp8_ascend import targets
+from torch_fp8_ascend.lowerings.expressions import SPAN
 from torch_fp8_ascend.lowerings.fusion import extremes, float64, gelu, gemms, quantizers
 from torch_fp8_ascend.lowerings.fusion.axes import equal
 from torch_fp8_ascend.lowerings.fusion.gemms import Site
@@ -47,7 +48,7 @@ class FusionPass(PatternMatcherPass):
                 (site, side)
                 for site in sites
                 for side in "ab"
-                if side == "b" or site.node not in nodes
+                if site.has_chain(side) and (side == "b" or site.node not in nodes)
             ]
         )
         for site in sites:
@@ -62,6 +63,7 @@ def _sites(graph: torch.fx.Graph) -> list[Site]:
         if node.target in BINDERS and overrides.is_installed(node.meta["val"].device.type):
             call = fake_call(node)
             gemm, target = describe(call), targets.target_for(call.a.device)
-            if gemm and target and not why_not_template(call, gemm) and not equal(gemm.k, 1):
+            readable = gemm.span in (0, SPAN) and not equal(gemm.k, 1)
+            if target and readable and not why_not_template(call, gemm):
                 sites.append(Site(node, gemm, target))
     return sites

@@ -11,7 +11,7 @@ from torch.fx import Node
 from torch_fp8_ascend.lowerings import layouts
 from torch_fp8_ascend.lowerings.expressions import REDUCTIONS, Axes, Expr, find
 from torch_fp8_ascend.lowerings.fusion import chains, rewriting
-from torch_fp8_ascend.lowerings.fusion.axes import equal
+from torch_fp8_ascend.lowerings.fusion.axes import equal, union
 from torch_fp8_ascend.lowerings.fusion.chains import Chain, is_view_node
 from torch_fp8_ascend.lowerings.fusion.gemms import Site, is_cast
 from torch_fp8_ascend.ops import record
@@ -20,6 +20,7 @@ from torch_fp8_ascend.ops import record
 _MAX_BLOCKS = 8
 # GEMMs that quantise the same thing, such as Q, K and V, come close together.
 _NEIGHBOURS = 8
+_MAXIMA = ("row_amax", "block_amax")
 
 
 def fuse(operands: Sequence[tuple[Site, str]]) -> None:
@@ -28,7 +29,7 @@ def fuse(operands: Sequence[tuple[Site, str]]) -> None:
     while remaining:
         first = _read(remaining[:1])
         group = [remaining.pop(0)]
-        if not is_cast(first) or not first.has("row_amax"):
+        if not is_cast(first) or not first.has(*_MAXIMA):
             continue
         for other in remaining[:_NEIGHBOURS]:
             if _sources(_read([other])) == _sources(first) and _same_matrix(other, first):
@@ -50,7 +51,8 @@ def _sources(chain: Chain) -> set[Any]:
 
 def _same_matrix(operand: tuple[Site, str], chain: Chain) -> bool:
     matrix = operand[0].side(operand[1])[0]
-    return equal(matrix.rows, chain.matrix.rows) and equal(matrix.k, chain.matrix.k)
+    same_size = equal(matrix.rows, chain.matrix.rows) and equal(matrix.k, chain.matrix.k)
+    return same_size and matrix.blocked == chain.matrix.blocked
 
 
 def _to_cut(chain: Chain) -> list[Node]:
@@ -61,8 +63,9 @@ def _to_cut(chain: Chain) -> list[Node]:
         expr = chain.interior[node][1]
         from_matrix = any(Axes.K in leaf.axes for leaf in find([expr], "leaf"))
         unstorable = not expr.dtype.is_floating_point or expr.dtype.itemsize > 4
-        partial = expr.axes == Axes.K and not equal(chain.matrix.rows, 1)
-        if node in upstream or not from_matrix or unstorable or partial:
+        partial = expr.axes in (Axes.K, Axes.BLOCKS) and not equal(chain.matrix.rows, 1)
+        spread = expr.axes & Axes.K != union(chain.interior[node][0]) & Axes.K
+        if node in upstream or not from_matrix or unstorable or partial or spread:
             cuts.append(node)
     return cuts
 
@@ -85,7 +88,7 @@ def _is_worth_it(chain: Chain) -> bool:
     blocks = sum(Axes.K in expr.axes for expr in (*chain.leaves, *outputs))
     return (
         is_cast(chain)
-        and chain.has("row_amax")
+        and chain.has(*_MAXIMA)
         and len(find(chain.roots, "amax")) <= 1
         and max(blocks, len(find(chain.roots, *REDUCTIONS))) <= _MAX_BLOCKS
         and chain.launches_for_leaves() == 0
@@ -104,7 +107,8 @@ def _replace(chain: Chain, site: Site) -> None:
 
         sizes = layouts.as_sympy(chain.matrix.rows), layouts.as_sympy(chain.matrix.k)
         outputs: list[Expr] = [expr for expr, _ in distinct]
-        results = render_rows(site.target, *sizes, outputs, rewriting.load_leaves(leaves, tensors))
+        loaded = rewriting.load_leaves(leaves, tensors, chain.matrix.k)
+        results = render_rows(site.target, *sizes, outputs, loaded)
         return [
             rewriting.as_node_shape(results[distinct.index(key)], node, interior[node][0])
             for node, key in zip(nodes, keys, strict=True)
@@ -119,7 +123,7 @@ def _replace(chain: Chain, site: Site) -> None:
         node.replace_all_uses_with(item)
     stable_topological_sort(graph)
     graph.eliminate_dead_code()
-    recipe = "tensorwise" if chain.has("amax") else "rowwise"
+    recipe = "tensorwise" if chain.has("amax") else "1x128" if chain.matrix.blocked else "rowwise"
     record.note(site.node.target, recipe, "fusion", "amax, scale and cast became our own kernel")
 
 

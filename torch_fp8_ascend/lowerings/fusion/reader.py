@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_fp8_ascend.lowerings.emit import POINTWISE
-from torch_fp8_ascend.lowerings.expressions import Axes, Expr, rounded, walk
+from torch_fp8_ascend.lowerings.expressions import SPAN, Axes, Expr, rounded, walk
 from torch_fp8_ascend.lowerings.fusion.axes import Labels, Matrix, Unreadable, union
 from torch_fp8_ascend.scaling.formats import FP8_DTYPES, FP8_MAX, SMALLEST_SCALE, WIDE_DTYPES
 
@@ -97,6 +98,10 @@ class Reader:
         known = dtype in (*WIDE_DTYPES, *FP8_DTYPES, torch.bool, *extra)
         if not known or _value(node).device != self.device:
             raise Unreadable
+        if op is torch.ops.fp8_ascend.cast:
+            scale = self.read(node.args[1], (Axes.NONE,) * _value(node.args[1]).dim())
+            quotient = self._apply("div", FP32, self.read(source, labels), scale)
+            return self._apply("convert", dtype, quotient)
         if op in (aten.full, aten.scalar_tensor) and dtype in (*WIDE_DTYPES, torch.float64):
             return self._constant(rounded(_number(node.args[-1]), dtype), dtype)
         if op in _REDUCTIONS and node.target is not aten.max.other:
@@ -111,10 +116,15 @@ class Reader:
             raise Unreadable
         x, recipe, dtype = parent.args
         shape = _value(x).shape
-        if not shape or Axes.K in (labels if index else labels[:-1]):
+        in_blocks = recipe == "1x128" and self.matrix.blocked
+        one_block = recipe == "1x128" and shape and statically_known_true(shape[-1] <= SPAN)
+        last = Axes.K if not index else Axes.BLOCKS if in_blocks else Axes.NONE
+        if not (in_blocks or one_block or recipe in ("tensorwise", "rowwise")):
+            raise Unreadable
+        if not shape or union(labels[:-1]) & Axes.K or labels[-1] != last:
             raise Unreadable
         matrix = self.read(x, self.matrix.checked(shape, [*[Axes.ROWS] * (len(shape) - 1), Axes.K]))
-        amax = self._amax(matrix, over_rows=recipe == "tensorwise")
+        amax = self._block_amax(matrix) if in_blocks else self._amax(matrix, recipe == "tensorwise")
         scale = self._apply("div", FP32, amax, FP8_MAX[dtype])
         scale = self._apply("maximum", FP32, scale, SMALLEST_SCALE)
         if index:
@@ -123,6 +133,7 @@ class Reader:
 
     def _read_reduction(self, node: Any, labels: Labels, dtype: torch.dtype) -> Expr:
         source, op = node.args[0], _REDUCTIONS[packet(node)]
+        in_blocks = Axes.BLOCKS in union(labels)
         dims = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim")
         dims = [dims] if isinstance(dims, int) else dims
         source_labels = self.matrix.reduced_from(_value(source), dims, labels)
@@ -131,7 +142,7 @@ class Reader:
         if dtype not in WIDE_DTYPES or operand.dtype not in WIDE_DTYPES:
             raise Unreadable
         if op != "row_amax":
-            if over_rows:
+            if over_rows or in_blocks:
                 raise Unreadable
             return self._make(op, [operand], dtype, union(labels))
         magnitude = operand
@@ -139,7 +150,12 @@ class Reader:
             magnitude = magnitude.args[0]
         if magnitude.op != "abs":
             raise Unreadable
-        return self._amax(operand, over_rows)
+        return self._block_amax(operand) if in_blocks else self._amax(operand, over_rows)
+
+    def _block_amax(self, operand: Expr) -> Expr:
+        if Axes.K not in operand.axes:
+            raise Unreadable
+        return self._make("block_amax", [operand], operand.dtype, operand.axes & ~Axes.LANES)
 
     def _amax(self, operand: Expr, over_rows: bool) -> Expr:
         per_row = self._make("row_amax", [operand], operand.dtype, operand.axes & Axes.ROWS)

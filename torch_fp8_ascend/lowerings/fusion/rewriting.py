@@ -53,15 +53,15 @@ def with_traced_strides(operand: ir.TensorBox, position: int) -> ir.IRNode:
     return ir.ExternKernel.require_stride_order(operand, order)
 
 
-def load_leaves(leaves: Sequence[Expr], tensors: Sequence[ir.TensorBox]) -> dict[Expr, ir.IRNode]:
+def load_leaves(
+    leaves: Sequence[Expr], tensors: Sequence[ir.TensorBox], k: Any
+) -> dict[Expr, ir.IRNode]:
     """Each leaf in memory, as a matrix of contiguous rows or as a vector."""
     loaded = {}
     for leaf, tensor in zip(leaves, tensors, strict=True):
         if Axes.K in leaf.axes:
             k_last = lowering.permute(tensor, rows_then_k(leaf.value[1]))
-            loaded[leaf] = layouts.contiguous_rows(
-                lowering.view(k_last, [-1, k_last.get_size()[-1]])
-            )
+            loaded[leaf] = layouts.contiguous_rows(lowering.view(k_last, [-1, layouts.as_sympy(k)]))
         else:
             loaded[leaf] = layouts.vector(tensor)
     return loaded

@@ -1,0 +1,12 @@
+"""Saves the jobs of some families of kernels. Runs on the double: collect.py OUTPUT FAMILY..."""
+
+import json
+import sys
+from pathlib import Path
+
+from tests.ascend_compile import shipped, shipped_blocks
+
+if __name__ == "__main__":
+    families = vars(shipped) | vars(shipped_blocks)
+    jobs = [job for name in sys.argv[2:] for job in families[f"{name}_jobs"]()]
+    Path(sys.argv[1]).write_text(json.dumps(jobs))

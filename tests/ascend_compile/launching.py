@@ -1,0 +1,62 @@
+"""Ways to make the package launch its kernels on the NPU double, each giving compiler jobs."""
+
+import contextlib
+import dataclasses
+from unittest import mock
+
+import npu_double
+import torch
+
+from tests.ascend_compile.capture import job_for
+from torch_fp8_ascend import targets
+
+TARGET = targets.target_for(torch.device("npu", 0))
+
+
+@contextlib.contextmanager
+def choosing(index):
+    """Forces one tile of those that a call may take. Yields the list of them, once known."""
+    offered = []
+
+    def tiles(needs):
+        offered[:] = TARGET.tiles(needs)
+        return [offered[index]]
+
+    with mock.patch.object(
+        targets, "target_for", lambda _: dataclasses.replace(TARGET, tiles=tiles)
+    ):
+        yield offered
+
+
+def launch_at_tile(index, function, *args, compile=None):
+    """The first kernel that a call launches, and the tiles that it could have taken."""
+    npu_double.launches.clear()
+    torch._dynamo.reset()
+    with choosing(index) as offered, torch._inductor.config.patch(force_disable_caches=True):
+        (function if compile is None else torch.compile(function, fullgraph=True, **compile))(*args)
+    return npu_double.launches[0], offered
+
+
+def at_every_tile(name, native, function, *args, **options):
+    index, offered = 0, [None]
+    while index < len(offered):
+        launch, offered = launch_at_tile(index, function, *args, **options)
+        yield job_for(launch, f"{name}, {offered[index]}", native)
+        index += 1
+
+
+def at_largest_tile(name, native, function, *args, **options):
+    launch, offered = launch_at_tile(-1, function, *args, compile=options)
+    return job_for(launch, f"{name}, {offered[-1]}", native)
+
+
+def every_launch(name, function, *args, compile=None, native=False):
+    npu_double.launches.clear()
+    torch._dynamo.reset()
+    with torch._inductor.config.patch(force_disable_caches=True):
+        (function if compile is None else torch.compile(function, fullgraph=True, **compile))(*args)
+    ours = list(npu_double.launches)
+    inductors = ("triton_poi", "triton_per", "triton_red")
+    assert not any(x.kernel.__name__.startswith(inductors) for x in ours), f"{name} is not fused"
+    for number, launch in enumerate(ours, 1):
+        yield job_for(launch, f"{name} ({number} of {len(ours)})", native and number == 1)

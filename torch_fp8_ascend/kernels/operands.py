@@ -1,0 +1,79 @@
+"""An operand as the GEMM kernels take it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torch_fp8_ascend.kernels.config import Access, GemmConfig
+from torch_fp8_ascend.scaling.describe import Gemm
+from torch_fp8_ascend.scaling.formats import FORMAT_NAMES, FP4
+from torch_fp8_ascend.scaling.sizes import cdiv, round_up
+
+
+@dataclass
+class Tensors:
+    """`data` is (rows, K), or a stack of those. A stack's scales have its first dimension too."""
+
+    data: torch.Tensor
+    scale: torch.Tensor | None  # the same all along K; contiguous
+    blocks: torch.Tensor | None  # changing along K; rows first, and as bytes unless fp32
+
+
+def format_switches(gemm: Gemm) -> dict[str, object]:
+    """The main loop's switches that follow from the call, where GemmConfig has those chosen."""
+    return {
+        f"{name}_{side}": value
+        for side, operand in (("A", gemm.a), ("B", gemm.b))
+        for name, value in (
+            ("FORMAT", FORMAT_NAMES.get(operand.dtype)),
+            ("RECIPE", operand.recipe.value),
+            ("LAYOUT", operand.grid.layout),
+        )
+    }
+
+
+def swizzled_strides(k: Any, span: int) -> tuple[Any, int]:
+    """The steps between tiles of 128 rows, and between tiles of 4 blocks."""
+    return round_up(cdiv(k, span), 4) * 128, 512
+
+
+def operand_arguments(gemm: Gemm, config: GemmConfig, a: Tensors, b: Tensors) -> dict[str, Any]:
+    tile = config.tile
+    arguments = format_switches(gemm) | config.constexprs()
+    for side, operand, tensors, access, rows in (
+        ("a", gemm.a, a, config.access_a, tile.m),
+        ("b", gemm.b, b, config.access_b, tile.n),
+    ):
+        if tensors.blocks is None:
+            strides = 0, 0
+        elif operand.grid.layout == "swizzled":
+            strides = swizzled_strides(gemm.k, gemm.span)
+        else:
+            first = tensors.data.dim() - 2
+            strides = tensors.blocks.stride(first), tensors.blocks.stride(first + 1)
+        width = tile.k // 2 if operand.dtype == FP4 else tile.k
+        arguments |= {
+            side: _source(tensors.data, access, [rows, width]),
+            f"stride_{side}": run_stride(tensors.data, access),
+            f"scale_{side}": tensors.scale,
+            f"blocks_{side}": tensors.blocks,
+            f"row_stride_{side}": strides[0],
+            f"k_stride_{side}": strides[1],
+        }
+    return arguments | {"num_warps": tile.num_warps, "num_stages": tile.num_stages}
+
+
+def run_stride(matrix: torch.Tensor, access: Access = "k_contiguous") -> int:
+    """The step between contiguous runs. A lone run reports any stride, so it gets its length."""
+    outer, inner = (-1, -2) if access == "row_contiguous" else (-2, -1)
+    return max(matrix.stride(outer), matrix.shape[inner])
+
+
+def _source(data: torch.Tensor, access: Access, block: list[int]) -> object:
+    if access != "descriptor":
+        return data
+    from triton.tools.tensor_descriptor import TensorDescriptor  # absent in Triton-Ascend 3.2
+
+    shape = [data.shape[:-1].numel(), data.shape[-1]]  # a stack is read as one tall matrix
+    return TensorDescriptor(data, shape, [run_stride(data), 1], block)
