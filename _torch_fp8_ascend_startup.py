@@ -5,6 +5,7 @@ import importlib.abc
 import importlib.util
 import os
 import sys
+import warnings
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -43,6 +44,22 @@ def after_import(name: str, action: Callable[[], object]) -> None:
         action()
     else:
         sys.meta_path.insert(0, _Watcher(name, action))
+
+
+def import_torch() -> None:
+    """With torch_npu installed and no CANN, a plain `import torch` fails. `doctor` must not."""
+    variable = "TORCH_DEVICE_BACKEND_AUTOLOAD"
+    if "torch" in sys.modules or variable in os.environ:
+        return
+    os.environ[variable] = "0"
+    try:
+        import torch
+    finally:
+        del os.environ[variable]
+    try:
+        torch._import_device_backends()
+    except RuntimeError as error:
+        warnings.warn(f"torch cannot load a device backend: {error.__cause__}", stacklevel=2)
 
 
 def autoload() -> None:

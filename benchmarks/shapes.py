@@ -21,3 +21,13 @@ LAYERS = {
     },
     "Qwen3-4B": {"qkv": (6144, 2560), "o": (2560, 4096), "up": (19456, 2560), "down": (2560, 9728)},
 }
+
+# The (experts, N, K) on one device, with the experts spread over eight.
+EXPERTS = {
+    "DeepSeek-V3 up": (32, 4096, 7168),
+    "DeepSeek-V3 down": (32, 7168, 2048),
+    "Qwen3-235B up": (16, 3072, 4096),
+    "Qwen3-235B down": (16, 4096, 1536),
+    "Qwen3-30B up": (16, 1536, 2048),
+    "Qwen3-30B down": (16, 2048, 768),
+}

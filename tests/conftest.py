@@ -1,22 +1,32 @@
 """The suite runs on one device per process: an NPU or its double, else CUDA, else the CPU."""
 
 import os
+from unittest import mock
 
 import pytest
 import torch
 
-from tests.devices import DEVICE
+from tests.devices import DEVICE, ON_DOUBLE
 
 if DEVICE == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"
 
 import torch_fp8_ascend as fp8
+from torch_fp8_ascend.targets import trust
 
 
 @pytest.fixture(scope="session", autouse=True)
 def private_compile_cache(tmp_path_factory):
     """A graph served from an earlier run's cache would skip the lowering under test."""
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path_factory.mktemp("inductor"))
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def first_paths():
+    """No fault may hide behind a fallback. The tests of the self-checks turn them on again."""
+    with mock.patch.object(trust, "verdict", lambda device, check: trust.PASSED):
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -28,6 +38,7 @@ def enabled():
 def pytest_collection_modifyitems(config, items):
     """Tests for another rig are deselected, not skipped: `make test` runs every rig."""
     unmet = {"npu": ["cuda"], "cuda": ["npu"], "cpu": ["npu", "cuda", "accelerator"]}[DEVICE]
+    unmet += [] if ON_DOUBLE else ["double"]
     other_rig = [item for item in items if any(map(item.get_closest_marker, unmet))]
     config.hook.pytest_deselected(items=other_rig)
     items[:] = [item for item in items if item not in other_rig]

@@ -1,6 +1,7 @@
 """The device under test, and a record of the Triton kernels that run on it."""
 
 import contextlib
+import dataclasses
 import importlib.util
 from unittest import mock
 
@@ -44,3 +45,13 @@ def launches():
         for launcher in launchers:
             spies.enter_context(spy_on(launcher))
         yield names
+
+
+def set_target(monkeypatch, target=None, **changes):
+    """For one test, the device poses as another chip, or as itself with some facts changed."""
+    from torch_fp8_ascend import targets
+
+    target = target or targets.target_for(torch.empty(0, device=DEVICE).device)
+    target = dataclasses.replace(target, **changes)
+    monkeypatch.setattr(targets, "target_for", lambda device: target)
+    return target

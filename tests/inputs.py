@@ -11,12 +11,19 @@ PAIRS = ((E4M3, E4M3), (E4M3, E5M2), (E5M2, E4M3), (E5M2, E5M2))
 TENSORWISE, ROWWISE, BLOCK_1X32, BLOCK_1X128, BLOCK_128X128 = 0, 1, 3, 4, 5
 
 
+def to_device(tensor):
+    """FP8 goes as bytes, since a 910B cannot copy it."""
+    return (
+        (tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor).to(DEVICE).view(tensor.dtype)
+    )
+
+
 def randn(*shape, dtype=FP32):
-    return torch.randn(shape).to(dtype).to(DEVICE)
+    return to_device(torch.randn(shape).to(dtype))
 
 
 def full(shape, value, dtype=FP32):
-    return torch.full(shape, float(value)).to(dtype).to(DEVICE)
+    return to_device(torch.full(shape, float(value)).to(dtype))
 
 
 def scale(*shape):
@@ -27,7 +34,7 @@ def scale(*shape):
 def padded(rows, k, dtype, left, right):
     whole = torch.full((rows, left + k + right), float("nan"))
     whole[:, left : left + k] = torch.randn(rows, k)
-    return whole.to(dtype).to(DEVICE)[:, left : left + k]
+    return to_device(whole.to(dtype))[:, left : left + k]
 
 
 LAYOUTS = {

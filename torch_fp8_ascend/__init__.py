@@ -1,5 +1,9 @@
 """FP8 scaled GEMM for Ascend NPUs. Importing this takes over `torch._scaled_mm` on `npu`."""
 
+import _torch_fp8_ascend_startup as _startup
+
+_startup.import_torch()
+
 from torch_fp8_ascend import switch as _switch
 from torch_fp8_ascend.ops.gemv import bf16fp8bf16_fast_gemv, fp8fp8bf16_fast_gemv
 from torch_fp8_ascend.ops.quantize import dequantize, quantize, quantize_with_transpose

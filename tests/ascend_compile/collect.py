@@ -4,9 +4,9 @@ import json
 import sys
 from pathlib import Path
 
-from tests.ascend_compile import shipped, shipped_blocks
+from tests.ascend_compile import shipped, shipped_blocks, shipped_bytes
 
 if __name__ == "__main__":
-    families = vars(shipped) | vars(shipped_blocks)
+    families = vars(shipped) | vars(shipped_blocks) | vars(shipped_bytes)
     jobs = [job for name in sys.argv[2:] for job in families[f"{name}_jobs"]()]
     Path(sys.argv[1]).write_text(json.dumps(jobs))

@@ -20,11 +20,17 @@ from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.compiler.compiler import ASTSource, make_backend
 
-CHIP = "Ascend950PR_9599"
-BISHENG = Path(ascendnpuir.__file__).parent / "bin" / "bishengir-compile-a5"
-# What current Triton-Ascend passes for a 950.
-FLAGS = (
-    f"--target={CHIP}",
+CHIP = sys.argv[1]
+IS_950 = "950" in CHIP
+BISHENG = Path(ascendnpuir.__file__).parent / "bin" / f"bishengir-compile{'-a5' * IS_950}"
+# What Triton-Ascend passes for each.
+FLAGS_910B = (
+    "--enable-auto-multi-buffer=True",
+    "--enable-hfusion-compile=true",
+    "--enable-hivm-compile=true",
+    "--enable-triton-kernel-compile=true",
+)
+FLAGS_950 = (
     "--disable-ffts",
     "--enable-auto-bind-sub-block=True",
     "--enable-auto-blockify-loop",
@@ -33,7 +39,9 @@ FLAGS = (
     "--enable-triton-kernel-compile=true",
     "--enable-vf-merge-level=1",
     "--limit-auto-multi-buffer-of-local-buffer=no-limit",
+    "--enable-print-memory-allocated-size",
 )
+FLAGS = FLAGS_950 if IS_950 else FLAGS_910B
 # Inductor's own imports need CANN. These are the names that its kernels use. `libdevice` works
 # only in a kernel that takes it from torch_npu.
 INDUCTOR_PRELUDE = """
@@ -66,7 +74,7 @@ def front_end(kernel, job):
     # The public wheel holds the 950's code paths behind a flag that is always False.
     for name, module in list(sys.modules.items()):
         if name.startswith("triton.") and hasattr(module, "is_compile_on_910_95"):
-            module.is_compile_on_910_95 = True
+            module.is_compile_on_910_95 = IS_950
     target = GPUTarget("npu", CHIP, 0)
     backend = make_backend(target)
     options = backend.parse_options(
@@ -76,6 +84,8 @@ def front_end(kernel, job):
             # This version's name for "simd_simt_template", the mode that Inductor compiles in.
             "compile_mode": "simd" if job.get("module") else "unstructured_in_simt",
         }
+        if IS_950
+        else {}
     )
     context = ir.context()
     ir.load_dialects(context)
@@ -85,6 +95,8 @@ def front_end(kernel, job):
     stages, metadata = {}, {"target": target, **vars(options)}
     backend.add_stages(stages, options)
     ttir = str(stages["ttir"](module, metadata))
+    if not IS_950:
+        return ttir, stages["ttadapter"](ttir, metadata)
     # This version aborts on a constant cast to FP8. Later ones use the arith casts, as here.
     ttir = re.sub(
         r"tt\.fp_to_fp (\S+), rounding = rtne : (\S+) ->", r"arith.truncf \1 : \2 to", ttir
@@ -96,7 +108,7 @@ def front_end(kernel, job):
 def back_end(linalg, folder, *flags):
     """The IR with memory planned and routines chosen, or None; and the log."""
     (folder / "kernel.mlir").write_text(linalg)
-    command = [BISHENG, "kernel.mlir", *FLAGS, *flags, "--enable-print-memory-allocated-size"]
+    command = [BISHENG, "kernel.mlir", f"--target={CHIP}", *FLAGS, *flags]
     # It always exits with an error, for want of the last stage.
     run = subprocess.run(
         [*command, "--save-temps=.", "-o", "kernel"], cwd=folder, capture_output=True, text=True
@@ -135,12 +147,14 @@ def compile_job(job, folder):
     if hivm is None:
         return {"error": errors_in(log) or log}
     return {
-        "ub": max(map(int, re.findall(r"UB size = (\d+) bits", log)), default=0) // 8,
+        "ub": max(map(int, re.findall(r"UB size = (\d+) bits", log)), default=0) // 8
+        or peak_bytes(hivm, "ub"),
         "l1": peak_bytes(hivm, "cbuf"),
         "l0c": peak_bytes(hivm, "cc"),
         "dots": dots,
         "routines": sorted(set(re.findall(r"call @(\w+)", hivm))),
         "scalar_loops": "ExtractedLoadOrStore" in linalg,
+        "names_fp8": "f8E" in ttir,
         "retried": retried,
     }
 

@@ -10,7 +10,11 @@ import torch
 from tests.ascend_compile.capture import job_for
 from torch_fp8_ascend import targets
 
-TARGET = targets.target_for(torch.device("npu", 0))
+# The public front end refuses FP8 `dot_scaled`. Only a chip's own self-check can clear that path.
+TARGET = dataclasses.replace(
+    targets.target_for(torch.device("npu", 0)), scaled_dot=False, self_check=False
+)
+targets.target_for = lambda device: TARGET
 
 
 @contextlib.contextmanager
@@ -19,8 +23,9 @@ def choosing(index):
     offered = []
 
     def tiles(needs):
-        offered[:] = TARGET.tiles(needs)
-        return [offered[index]]
+        tiles = TARGET.tiles(needs)
+        offered[:] = offered or tiles  # later paths ask too, but are never reached
+        return [tiles[index] if tiles == offered else tiles[0]]
 
     with mock.patch.object(
         targets, "target_for", lambda _: dataclasses.replace(TARGET, tiles=tiles)

@@ -1,4 +1,4 @@
-"""Compiles kernels for the Ascend 950 in child processes, and judges what comes back."""
+"""Compiles kernels for an Ascend chip in child processes, and judges what comes back."""
 
 import json
 import os
@@ -9,11 +9,15 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
-CAPACITY = {"ub": 248 * 1024, "l1": 512 * 1024, "l0c": 256 * 1024}
+A950, A910B = "Ascend950PR_9599", "Ascend910B4"
+CAPACITY = {  # in KiB
+    A950: {"ub": 248, "l1": 512, "l0c": 256},
+    A910B: {"ub": 192, "l1": 512, "l0c": 128},
+}
 WORKERS = 2
 
 
-def compile_all(jobs):
+def compile_all(jobs, chip):
     """One result for each job, in order."""
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(map(str, (ROOT / ".venv/rigs/ascend", ROOT))),
@@ -23,7 +27,7 @@ def compile_all(jobs):
 
     def compile_share(share):
         run = subprocess.run(
-            [sys.executable, HERE / "compiler.py"],
+            [sys.executable, HERE / "compiler.py", chip],
             input="".join(f"{json.dumps(job)}\n" for job in share),
             env=environment,
             capture_output=True,
@@ -42,11 +46,17 @@ def compile_all(jobs):
     return results
 
 
-def faults(job, result):
+def faults(job, result, chip):
     """Everything wrong with one compiled kernel."""
     if "error" in result:
         return [f"does not compile: {result['error']}"]
-    found = [f"{name.upper()} overflow" for name, size in CAPACITY.items() if result[name] > size]
+    found = [
+        f"{name.upper()} overflow"
+        for name, size in CAPACITY[chip].items()
+        if result[name] > size * 1024
+    ]
+    if job.get("bytes") and result["names_fp8"]:
+        found.append("its IR holds an FP8 type")
     if result["retried"]:
         found.append("fits only with optimisations dropped")
     if result["scalar_loops"]:

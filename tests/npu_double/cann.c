@@ -7,8 +7,8 @@
 #include <string.h>
 
 enum { OK = 0, NO_CONTEXT = 107002, BAD_PARAMETER = 161002, OUT_OF_MEMORY = 207001 };
-enum { FLOAT32 = 0, FLOAT16 = 1, INT8 = 2, BFLOAT16 = 27 };
-enum { FORMAT_NZ = 29, MAX_RANK = 8, DEVICES = 2, CUBE_CORES = 36 };
+enum { FORMAT_NZ = 29, MAX_RANK = 8, DEVICES = 2 };
+#define CUBE_CORES atoi(getenv("NPU_DOUBLE_CORES") ?: strstr(aclrtGetSocName(), "910") ? "20" : "36")
 
 static __thread int current_device = -1;
 static char contexts[DEVICES];
@@ -73,7 +73,7 @@ int aclrtEventElapsedTime(float *ms, void *start, void *end) { return *ms = 1, O
 /* Tensors */
 
 typedef struct {
-  int64_t rank, sizes[MAX_RANK];
+  int64_t rank, sizes[MAX_RANK], strides[MAX_RANK], offset;
   int dtype, format;
   char *data;
 } Tensor;
@@ -82,28 +82,27 @@ Tensor *aclCreateTensor(const int64_t *sizes, uint64_t rank, int dtype, const in
                         int64_t offset, int format, const int64_t *storage_sizes,
                         uint64_t storage_rank, void *data) {
   Tensor *tensor = malloc(sizeof *tensor);
-  *tensor = (Tensor){.rank = rank, .dtype = dtype, .format = format, .data = data};
-  for (uint64_t i = 0; i < rank; i++) tensor->sizes[i] = sizes[i];
+  *tensor = (Tensor){.rank = rank, .offset = offset, .dtype = dtype, .format = format, .data = data};
+  for (uint64_t i = 0; i < rank; i++) tensor->sizes[i] = sizes[i], tensor->strides[i] = strides[i];
   return tensor;
 }
 int aclDestroyTensor(Tensor *tensor) { return free(tensor), OK; }
 
-/* The vendor's scaled GEMM checks its output type and computes nothing. Tests read these two. */
+/* The vendor's scaled GEMM is in vendor.py, which gives a refusal or NULL. */
 
-int vendor_gemm_calls, vendor_gemm_out_dtype;
+const char *(*vendor_gemm)(Tensor *a, Tensor *b, Tensor *scale_a, Tensor *scale_b, Tensor *bias,
+                           int64_t group_size, Tensor *out);
 
 int aclnnQuantMatmulV5GetWorkspaceSize(Tensor *a, Tensor *b, Tensor *scale_a, Tensor *scale_b,
                                        Tensor *y_scale, Tensor *a_offset, Tensor *b_offset,
                                        Tensor *y_offset, Tensor *bias, bool transpose_a,
                                        bool transpose_b, int64_t group_size, Tensor *out,
                                        uint64_t *workspace, void **executor) {
-  vendor_gemm_calls++;
-  vendor_gemm_out_dtype = out->dtype;
   *workspace = 0;
   *executor = contexts;
-  if (out->dtype == FLOAT32 || out->dtype == FLOAT16 || out->dtype == BFLOAT16) return OK;
-  snprintf(last_error, sizeof last_error, "[double] out is %s, which FP8 inputs do not support",
-           out->dtype == INT8 ? "DT_INT8" : "of a type");
+  const char *refusal = vendor_gemm(a, b, scale_a, scale_b, bias, group_size, out);
+  if (!refusal) return OK;
+  snprintf(last_error, sizeof last_error, "[double] %s", refusal);
   return BAD_PARAMETER;
 }
 

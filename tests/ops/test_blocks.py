@@ -1,7 +1,5 @@
 """Block scales, beyond the OpInfos: range, the native MX path, messages, and CUDA's answers."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 import torch
@@ -12,11 +10,15 @@ import torch_fp8_ascend as fp8
 from tests import blocks, reference
 from tests.blocks import E8M0, FP4, PAIRINGS, block_call
 from tests.compiling import compiled, run_compiled
-from tests.devices import DEVICE, launches
+from tests.devices import DEVICE, launches, set_target
 from tests.inputs import BF16, E4M3, E5M2, FP16, FP32, PAIRS, full, randn, scale
 from tests.opinfos import DEEPSEEK, MX, NV
 from tests.reference import assert_matches, values
-from torch_fp8_ascend import targets
+
+
+@pytest.fixture(autouse=True)
+def portable_mx(monkeypatch):
+    set_target(monkeypatch, scaled_dot=False)
 
 
 def with_codes(codes, k):
@@ -50,8 +52,7 @@ def test_extreme_codes_on_one_side_and_nan():
 
 @pytest.fixture
 def native_mx(monkeypatch):
-    target = dataclasses.replace(targets.target_for(full((), 0).device), scaled_dot=True)
-    monkeypatch.setattr(targets, "target_for", lambda device: target)
+    set_target(monkeypatch, scaled_dot=True)
 
 
 @pytest.mark.parametrize(

@@ -32,6 +32,8 @@ TILES = {
 @pytest.mark.parametrize(("tile", "promote", "widen"), sorted(TILES, key=repr), ids=str)
 def test_every_tile_with_more_tiles_than_cores(monkeypatch, tile, promote, widen):
     def only_this(needs):  # as the table has it for this output type
+        if needs.widen != widen:
+            return TARGET.tiles(needs)  # for paths that are never reached
         same = [t for t in TARGET.tiles(needs) if (str(t), t.cost) == (str(tile), tile.cost)]
         return [dataclasses.replace(same[0], group_m=2)]
 

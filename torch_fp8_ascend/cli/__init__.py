@@ -1,18 +1,27 @@
 """The command line: `python -m torch_fp8_ascend`, or `torch-fp8-ascend`."""
 
 import argparse
+import sys
 from collections.abc import Sequence
 
-from torch_fp8_ascend.cli import demo
+from torch_fp8_ascend.cli import demo, doctor, tune
+from torch_fp8_ascend.cli.devices import CommandError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="torch-fp8-ascend", description="FP8 on Ascend NPUs.")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    command = commands.add_parser("demo", help=demo.__doc__, description=demo.__doc__)
-    command.add_argument(
-        "--device", choices=("npu", "cuda", "cpu"), help="default: the first of these present"
-    )
-    command.set_defaults(run=lambda options: demo.run(options.device))
-    options = parser.parse_args(argv)
-    return options.run(options)
+    for name, module in {"demo": demo, "doctor": doctor, "tune": tune}.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        command.add_argument(
+            "--device", choices=("npu", "cuda", "cpu"), help="default: the first of these present"
+        )
+        command.set_defaults(run=module.run)
+    doctor.add_arguments(commands.choices["doctor"])
+    tune.add_arguments(commands.choices["tune"])
+    options = vars(parser.parse_args(argv))
+    try:
+        return options.pop("run")(options.pop("device"), **options)
+    except CommandError as error:
+        print(error, file=sys.stderr)
+        return 1

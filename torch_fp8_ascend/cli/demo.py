@@ -1,12 +1,11 @@
 """Run an FP8 GEMM and a compiled FP8 linear layer, and check both against float64."""
 
 import contextlib
-import os
-import sys
 
 import torch
 
 from torch_fp8_ascend import switch, targets
+from torch_fp8_ascend.cli.devices import open_device
 from torch_fp8_ascend.ops.record import record
 
 _M, _N, _K = 8, 512, 1024
@@ -15,21 +14,8 @@ _FP8_MAX = torch.finfo(_FP8).max
 
 
 def run(device_type: str | None) -> int:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    device_type = device_type or (accelerator.type if accelerator else "cpu")
-    if device_type == "cpu":
-        os.environ["TRITON_INTERPRET"] = "1"
-    try:
-        switch.enable(device_type)
-        device = torch.empty(0, device=device_type).device
-    except (RuntimeError, AssertionError) as error:  # torch asserts when it has no CUDA
-        print(f"Cannot use {device_type}: {error}", file=sys.stderr)
-        return 1
-    target = targets.target_for(device)
-    if target is None:
-        print(f"{device} is neither an Ascend 950 nor a Hopper GPU.", file=sys.stderr)
-        return 1
-    print(f"device: {device} ({target.name})")
+    device = open_device(device_type)
+    print(f"device: {device} ({targets.require_target(device).name})")
     torch.manual_seed(0)
     return 0 if all([_plain_call(device), _compiled_linear(device)]) else 1
 

@@ -52,6 +52,8 @@ def step_scales(
         else:
             column = k0 // 32
         value = load_column(scales, row0, rows, column, stride_row, stride_k, ROWS, LAYOUT)
+        if RECIPE == "1x32":  # the 910B converts a column only at 32 times its size
+            value = value.to(tl.int32)
         value = tl.expand_dims(value, SPREAD)
     return value
 
@@ -59,17 +61,21 @@ def step_scales(
 @triton.jit
 def add_scaled(
     acc: tl.tensor, product: tl.tensor, scale_a: tl.tensor, scale_b: tl.tensor,
-    RECIPE: tl.constexpr,
+    RECIPE: tl.constexpr, MULTIPLY: tl.constexpr,
 ) -> tl.tensor:
     """acc + product * scale_a * scale_b. A weight-only GEMM has no scale_a."""
     if RECIPE == "1x32":
         # Neither an operand times its scale nor the two scales' product need fit in a float.
         # Taken in halves, each step stays between the product and its scaled value.
-        first, second = e8m0_halves(scale_b)
-        if scale_a is not None:
-            upper, lower = e8m0_halves(scale_a)
-            first, second = first * lower, second * upper
-        acc += product * first * second
+        upper_b, lower_b = e8m0_halves(scale_b)
+        if scale_a is None:
+            acc += product * upper_b * lower_b
+        else:
+            upper_a, lower_a = e8m0_halves(scale_a)
+            halfway = product * upper_b * lower_a
+            if MULTIPLY == "widened":  # beside a widening, Ascend cannot compile an outer product
+                upper_a = tl.where(halfway == 0.0, 1.0, upper_a)
+            acc += halfway * (upper_a * lower_b)
     elif scale_a is None:
         acc += product * scale_b
     else:
@@ -84,13 +90,15 @@ def nvfp4_scales(
     ROWS: tl.constexpr, BLOCK_K: tl.constexpr, LAYOUT: tl.constexpr,
 ) -> tl.tensor:
     """The e4m3 scale of each byte of a block. Times an FP4 value, it is exact in fp16."""
-    byte = tl.arange(0, BLOCK_K // 2)[None, :]
-    spread = tl.zeros((ROWS, BLOCK_K // 2), tl.float16)
+    byte = tl.arange(0, BLOCK_K // 2)
+    spread = tl.zeros((ROWS, BLOCK_K // 2), tl.float32)
     for part in tl.static_range(BLOCK_K // 16):
         column = tl.minimum(k0 + part * 16, K - 1) // 16  # never the padding
         codes = load_column(scales, row0, rows, column, stride_row, stride_k, ROWS, LAYOUT)
-        spread = tl.where(byte >= part * 8, decode(codes, "e4m3")[:, None], spread)
-    return spread
+        # A product in fp32, where Ascend can compile neither `where` nor this in fp16.
+        covered = ((byte >> 3) == part).to(tl.float32)
+        spread += decode(codes, "e4m3").to(tl.float32)[:, None] * covered[None, :]
+    return spread.to(tl.float16)
 
 
 @triton.jit

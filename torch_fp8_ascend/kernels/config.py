@@ -9,8 +9,9 @@ from torch_fp8_ascend.scaling.sizes import cdiv
 # dimension that is contiguous in memory.
 Access = Literal["descriptor", "k_contiguous", "row_contiguous"]
 
-# What the matrix unit is given: FP8 as it is, operands widened to 16 bits, or FP8 with MX scales.
-Multiply = Literal["fp8", "widened", "dot_scaled"]
+# What the matrix unit is given: FP8 with its MX scales, FP8, operands widened to 16 bits by the
+# chip's casts, or operands decoded from bytes by a kernel that names no FP8 type.
+Multiply = Literal["dot_scaled", "fp8", "widened", "bytes"]
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,14 @@ class Tile:
     swap: bool = False  # compute the transposed tile, for matrix units with a minimum height
     pointers: bool = False  # even where tensor descriptors could be used
     flatten: bool = False  # load the next tile's operands while this one is stored
+    halves: int = 1  # 2 multiplies half of the rows at a time, to hold less in registers
+    unroll: int = 1
     # Where a fused epilogue must fit in what the tile leaves: the bytes for each of its elements.
     epilogue_room: int | None = None
+
+    @property
+    def area(self) -> int:
+        return self.m * self.n
 
     def count(self, m: int, n: int) -> int:
         return cdiv(m, self.m) * cdiv(n, self.n)
@@ -49,6 +56,7 @@ class GemmConfig:
     # The loops that a group's share of K takes. A second starts the rest on a block of scales.
     # A third leaves the middle in whole steps, where only those load fast.
     k_parts: int = 1
+    long_offsets: bool = False
 
     def constexprs(self) -> dict[str, object]:
         """The switches of the main loop, for the eager kernels and the template alike."""
@@ -58,6 +66,9 @@ class GemmConfig:
             "BLOCK_K": self.tile.k,
             "GROUP_M": self.tile.group_m,
             "SWAP": self.tile.swap,
+            "HALVES": self.tile.halves,
+            "STAGES": self.tile.num_stages,  # given to the loop, it loads scales ahead as well
+            "UNROLL": self.tile.unroll,
             "ACCESS_A": self.access_a,
             "ACCESS_B": self.access_b,
             "MULTIPLY": self.multiply,
@@ -75,6 +86,7 @@ class RowConfig:
     max_programs: int
     num_warps: int
     divide_by_fma: bool
+    as_bytes: bool = False  # it converts FP8 in software
 
     def programs(self, rows: int) -> int:
         return min(self.max_programs, cdiv(rows, self.rows))

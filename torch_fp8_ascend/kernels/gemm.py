@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from torch_fp8_ascend.kernels.codecs import narrow
 from torch_fp8_ascend.kernels.config import GemmConfig
 from torch_fp8_ascend.kernels.mainloop import (
     finish_tile,
@@ -13,10 +14,9 @@ from torch_fp8_ascend.kernels.mainloop import (
     tile_origin,
     tile_product,
 )
-from torch_fp8_ascend.kernels.operands import Tensors, operand_arguments, run_stride
+from torch_fp8_ascend.kernels.operands import Inputs, as_stored, operand_arguments, run_stride
 from torch_fp8_ascend.scaling.describe import Gemm
 from torch_fp8_ascend.scaling.formats import FP8_MAX
-from torch_fp8_ascend.scaling.sizes import needs_long_offsets
 
 
 # fmt: off
@@ -32,6 +32,7 @@ def _write_tile(
     ACCESS_A: tl.constexpr, FORMAT_A: tl.constexpr, RECIPE_A: tl.constexpr, LAYOUT_A: tl.constexpr,
     ACCESS_B: tl.constexpr, FORMAT_B: tl.constexpr, RECIPE_B: tl.constexpr, LAYOUT_B: tl.constexpr,
     MULTIPLY: tl.constexpr, PROMOTE_EVERY: tl.constexpr, SWAP: tl.constexpr,
+    HALVES: tl.constexpr, STAGES: tl.constexpr, UNROLL: tl.constexpr,
     SPLITS: tl.constexpr, SATURATE_AT: tl.constexpr,
 ) -> None:
     m0, n0 = tile_origin(tile, M, N, BLOCK_M, BLOCK_N, GROUP_M)
@@ -39,13 +40,14 @@ def _write_tile(
     acc = tile_product(a, b, m0, n0, M, N, start, stop, stride_a, stride_b, blocks_a, blocks_b,
                        0, 0, row_stride_a, k_stride_a, row_stride_b, k_stride_b,
                        BLOCK_M, BLOCK_N, BLOCK_K, ACCESS_A, FORMAT_A, RECIPE_A, LAYOUT_A,
-                       ACCESS_B, FORMAT_B, RECIPE_B, LAYOUT_B, MULTIPLY, PROMOTE_EVERY, SWAP)
+                       ACCESS_B, FORMAT_B, RECIPE_B, LAYOUT_B, MULTIPLY, PROMOTE_EVERY, SWAP,
+                       HALVES, STAGES, UNROLL)
     m = m0 + tl.arange(0, BLOCK_M)
     n = n0 + tl.arange(0, BLOCK_N)
     acc = scale_tile(acc, m, n, M, N, scale_a, scale_b, RECIPE_A, RECIPE_B)
     acc = finish_tile(acc, n, N, bias, scale_result, SATURATE_AT)
     mask = (m[:, None] < M) & (n[None, :] < N)
-    tl.store(out + m[:, None] * stride_out + n[None, :], acc.to(out.dtype.element_ty), mask)
+    tl.store(out + m[:, None] * stride_out + n[None, :], narrow(acc, out, SATURATE_AT), mask)
 
 
 # M is the token count: specialising on it would compile again as batches change.
@@ -60,6 +62,7 @@ def scaled_mm_kernel(
     ACCESS_A: tl.constexpr, FORMAT_A: tl.constexpr, RECIPE_A: tl.constexpr, LAYOUT_A: tl.constexpr,
     ACCESS_B: tl.constexpr, FORMAT_B: tl.constexpr, RECIPE_B: tl.constexpr, LAYOUT_B: tl.constexpr,
     MULTIPLY: tl.constexpr, PROMOTE_EVERY: tl.constexpr, SWAP: tl.constexpr,
+    HALVES: tl.constexpr, STAGES: tl.constexpr, UNROLL: tl.constexpr,
     SPLITS: tl.constexpr, SATURATE_AT: tl.constexpr,
     FLATTEN: tl.constexpr, LONG_OFFSETS: tl.constexpr,
 ) -> None:
@@ -78,14 +81,16 @@ def scaled_mm_kernel(
                         bias, scale_result, blocks_a, row_stride_a, k_stride_a,
                         blocks_b, row_stride_b, k_stride_b, BLOCK_M, BLOCK_N, BLOCK_K, GROUP_M,
                         ACCESS_A, FORMAT_A, RECIPE_A, LAYOUT_A, ACCESS_B, FORMAT_B, RECIPE_B,
-                        LAYOUT_B, MULTIPLY, PROMOTE_EVERY, SWAP, SPLITS, SATURATE_AT)
+                        LAYOUT_B, MULTIPLY, PROMOTE_EVERY, SWAP, HALVES, STAGES, UNROLL,
+                        SPLITS, SATURATE_AT)
     else:
         for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
             _write_tile(tile, a, b, out, M, N, K, stride_a, stride_b, stride_out, scale_a, scale_b,
                         bias, scale_result, blocks_a, row_stride_a, k_stride_a,
                         blocks_b, row_stride_b, k_stride_b, BLOCK_M, BLOCK_N, BLOCK_K, GROUP_M,
                         ACCESS_A, FORMAT_A, RECIPE_A, LAYOUT_A, ACCESS_B, FORMAT_B, RECIPE_B,
-                        LAYOUT_B, MULTIPLY, PROMOTE_EVERY, SWAP, SPLITS, SATURATE_AT)
+                        LAYOUT_B, MULTIPLY, PROMOTE_EVERY, SWAP, HALVES, STAGES, UNROLL,
+                        SPLITS, SATURATE_AT)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -98,23 +103,16 @@ def sum_splits_kernel(
     n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     acc = sum_splits(partials, m, n, M, N, SPLITS)
     acc = finish_tile(acc, n, N, bias, scale_result, SATURATE_AT)
-    rows = out + m[:, None] * tl.cast(stride_out, tl.int64)
-    tl.store(rows + n[None, :], acc.to(out.dtype.element_ty), (m[:, None] < M) & (n[None, :] < N))
+    target = out + m[:, None] * tl.cast(stride_out, tl.int64) + n[None, :]
+    tl.store(target, narrow(acc, out, SATURATE_AT), (m[:, None] < M) & (n[None, :] < N))
 # fmt: on
 
 
-def launch_gemm(
-    gemm: Gemm,
-    config: GemmConfig,
-    a: Tensors,
-    b: Tensors,
-    out: torch.Tensor,
-    bias: torch.Tensor | None,
-    scale_result: torch.Tensor | None,
-) -> None:
+def launch_gemm(gemm: Gemm, config: GemmConfig, inputs: Inputs, out: torch.Tensor) -> None:
     """Run the kernel on the current device and stream. `out` is row-major."""
     tile, splits = config.tile, config.splits
-    finish = {"bias": bias, "scale_result": scale_result, "SATURATE_AT": FP8_MAX.get(out.dtype)}
+    limit, out = FP8_MAX.get(out.dtype), as_stored(out, config.multiply == "bytes")
+    finish = {"bias": inputs.bias, "scale_result": inputs.scale_result, "SATURATE_AT": limit}
     sums = out if splits == 1 else out.new_empty((splits * gemm.m, gemm.n), dtype=torch.float32)
     scaled_mm_kernel[(min(config.max_programs, tile.count(gemm.m, gemm.n)), splits)](
         out=sums,
@@ -124,9 +122,9 @@ def launch_gemm(
         stride_out=run_stride(sums),
         SPLITS=splits,
         FLATTEN=tile.flatten,
-        LONG_OFFSETS=needs_long_offsets(a.data, b.data, a.blocks, b.blocks, sums),
+        LONG_OFFSETS=config.long_offsets,
         **(finish if splits == 1 else dict.fromkeys(finish)),
-        **operand_arguments(gemm, config, a, b),
+        **operand_arguments(gemm, config, inputs),
     )
     if splits > 1:
         sum_splits_kernel[(tile.count(gemm.m, gemm.n),)](

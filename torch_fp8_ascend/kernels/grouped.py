@@ -4,13 +4,12 @@ import torch
 import triton
 import triton.language as tl
 
+from torch_fp8_ascend.kernels.codecs import narrow
 from torch_fp8_ascend.kernels.config import GemmConfig
 from torch_fp8_ascend.kernels.mainloop import finish_tile, scale_tile, tile_origin, tile_product
-from torch_fp8_ascend.kernels.operands import Tensors, operand_arguments, run_stride
+from torch_fp8_ascend.kernels.operands import Inputs, as_stored, operand_arguments, run_stride
 from torch_fp8_ascend.scaling.describe import Gemm
 from torch_fp8_ascend.scaling.formats import FP8_MAX
-from torch_fp8_ascend.scaling.groups import Groups
-from torch_fp8_ascend.scaling.sizes import needs_long_offsets
 
 
 # fmt: off
@@ -72,6 +71,7 @@ def grouped_mm_kernel(
     ACCESS_A: tl.constexpr, FORMAT_A: tl.constexpr, RECIPE_A: tl.constexpr, LAYOUT_A: tl.constexpr,
     ACCESS_B: tl.constexpr, FORMAT_B: tl.constexpr, RECIPE_B: tl.constexpr, LAYOUT_B: tl.constexpr,
     MULTIPLY: tl.constexpr, PROMOTE_EVERY: tl.constexpr, SWAP: tl.constexpr,
+    HALVES: tl.constexpr, STAGES: tl.constexpr, UNROLL: tl.constexpr,
     SATURATE_AT: tl.constexpr, LONG_OFFSETS: tl.constexpr,
     CUT: tl.constexpr, CUT_A: tl.constexpr, CUT_B: tl.constexpr, K_PARTS: tl.constexpr,
 ) -> None:
@@ -103,7 +103,9 @@ def grouped_mm_kernel(
 
         rows, columns = m_stop - m_start, n_stop - n_start
         tiles = tl.cdiv(rows, BLOCK_M) * tl.cdiv(columns, BLOCK_N)
-        for tile in range(turn, tiles, tl.num_programs(0)):
+        # Triton 3.6 drops a loop-carried value that only bounds an inner loop, so this counts laps.
+        for lap in range(tl.cdiv(tiles - turn, tl.num_programs(0))):
+            tile = turn + lap * tl.num_programs(0)
             m0, n0 = tile_origin(tile, rows, columns, BLOCK_M, BLOCK_N, GROUP_M)
             m0, n0 = m0 + m_start, n0 + n_start
             x, first_a = _group_data(a, group, step_a, k_skipped, stride_a, ACCESS_A)
@@ -139,7 +141,7 @@ def grouped_mm_kernel(
                     None if blocks_b is None else own_b, first_a + shift_a, first_b + shift_b,
                     own_stride_a, k_stride_a, own_stride_b, k_stride_b, BLOCK_M, BLOCK_N, BLOCK_K,
                     ACCESS_A, FORMAT_A, RECIPE_A, LAYOUT_A, ACCESS_B, FORMAT_B, RECIPE_B, LAYOUT_B,
-                    MULTIPLY, PROMOTE_EVERY, SWAP)
+                    MULTIPLY, PROMOTE_EVERY, SWAP, HALVES, STAGES, UNROLL)
                 if part == 0:
                     acc = product
                 else:
@@ -160,7 +162,7 @@ def grouped_mm_kernel(
                 None if bias is None else _moved(bias, group, step_bias), scale_result, SATURATE_AT)
             target = _moved(out, group, step_out) + m[:, None] * stride_out + n[None, :]
             mask = (m[:, None] < m_stop) & (n[None, :] < n_stop)
-            tl.store(target, acc.to(out.dtype.element_ty), mask)
+            tl.store(target, narrow(acc, out, SATURATE_AT), mask)
 
         turn = (turn + tl.num_programs(0) - tiles % tl.num_programs(0)) % tl.num_programs(0)
         padded_tiles += tl.cdiv(stop - start, 128)
@@ -168,22 +170,14 @@ def grouped_mm_kernel(
 # fmt: on
 
 
-def launch_grouped(
-    gemm: Gemm,
-    groups: Groups,
-    config: GemmConfig,
-    a: Tensors,
-    b: Tensors,
-    out: torch.Tensor,
-    bias: torch.Tensor | None,
-    scale_result: torch.Tensor | None,
-    offs: torch.Tensor | None,
-) -> None:
-    """`out`, `bias` and `offs` are contiguous."""
-    arguments = operand_arguments(gemm, config, a, b)
+def launch_grouped(gemm: Gemm, config: GemmConfig, inputs: Inputs, out: torch.Tensor) -> None:
+    """`out` is contiguous."""
+    groups = gemm.groups
+    assert groups is not None
+    arguments = operand_arguments(gemm, config, inputs)
     for side, tensors, operand, rows, access in (
-        ("a", a, gemm.a, gemm.m, config.access_a),
-        ("b", b, gemm.b, gemm.n, config.access_b),
+        ("a", inputs.a, gemm.a, gemm.m, config.access_a),
+        ("b", inputs.b, gemm.b, gemm.n, config.access_b),
     ):
         stacked, blocks = groups.is_stacked(side), tensors.blocks
         scales_each = rows if operand.recipe.value == "rowwise" else 1
@@ -198,19 +192,19 @@ def launch_grouped(
         if operand.recipe.value == "128x128" and not stacked and groups.cut != "k":
             arguments[f"LAYOUT_{side.upper()}"] = "unaligned"
     grouped_mm_kernel[(config.max_programs,)](
-        offs=offs,
+        offs=inputs.offs,
         groups=groups.count,
-        out=out,
+        out=as_stored(out, config.multiply == "bytes"),
         M=gemm.m,
         N=gemm.n,
         K=gemm.k,
         stride_out=run_stride(out),
         step_out=_step(out, gemm.m * gemm.n),
-        bias=bias,
-        step_bias=_step(bias, gemm.n),
-        scale_result=scale_result,
+        bias=inputs.bias,
+        step_bias=_step(inputs.bias, gemm.n),
+        scale_result=inputs.scale_result,
         SATURATE_AT=FP8_MAX.get(out.dtype),
-        LONG_OFFSETS=needs_long_offsets(a.data, b.data, a.blocks, b.blocks, out),
+        LONG_OFFSETS=config.long_offsets,
         CUT=groups.cut,
         K_PARTS=config.k_parts,
         **arguments,

@@ -123,49 +123,66 @@ def tile_product(
     ACCESS_A: tl.constexpr, FORMAT_A: tl.constexpr, RECIPE_A: tl.constexpr, LAYOUT_A: tl.constexpr,
     ACCESS_B: tl.constexpr, FORMAT_B: tl.constexpr, RECIPE_B: tl.constexpr, LAYOUT_B: tl.constexpr,
     MULTIPLY: tl.constexpr, PROMOTE_EVERY: tl.constexpr, SWAP: tl.constexpr,
+    HALVES: tl.constexpr, STAGES: tl.constexpr, UNROLL: tl.constexpr,
 ) -> tl.tensor:
     """One fp32 tile of A @ B over k from `start` to `stop`, with the scales that change along K.
 
     `blocks_a` holds those of A, or is None. Its row r belongs to A's row r + shift_a.
     """
-    acc = empty_sum(BLOCK_M, BLOCK_N, SWAP)
+    ROWS: tl.constexpr = BLOCK_M // HALVES
     PACKED: tl.constexpr = 2 if FORMAT_B == "e2m1" else 1
-    r0, R, c0, C = m0 - shift_a, M - shift_a, n0 - shift_b, N - shift_b
-    for k0 in range(start, stop, BLOCK_K):
-        x = load_block(a, m0, k0 // PACKED, M, stop // PACKED, stride_a,
-                       BLOCK_M, BLOCK_K // PACKED, ACCESS_A)
+    acc, other_half = empty_sum(ROWS, BLOCK_N, SWAP), empty_sum(ROWS, BLOCK_N, SWAP)
+    R, c0, C = M - shift_a, n0 - shift_b, N - shift_b
+    for k0 in tl.range(start, stop, BLOCK_K, num_stages=STAGES, loop_unroll_factor=UNROLL):
         w = load_block(b, n0, k0 // PACKED, N, stop // PACKED, stride_b,
                        BLOCK_N, BLOCK_K // PACKED, ACCESS_B)
         if blocks_b is None:
-            acc = multiply_add(acc, x, w, FORMAT_A, FORMAT_B, MULTIPLY, PROMOTE_EVERY, SWAP)
+            scale_w = 1.0
         elif MULTIPLY == "dot_scaled":
-            scale_x = mx_codes(blocks_a, r0, R, k0, stop, row_stride_a, BLOCK_M, BLOCK_K)
             scale_w = mx_codes(blocks_b, c0, C, k0, stop, row_stride_b, BLOCK_N, BLOCK_K)
-            acc = tl.dot_scaled(x, scale_x, FORMAT_A, tl.trans(w), scale_w, FORMAT_B, acc)
         elif RECIPE_B == "1x16":
-            scale_x = nvfp4_scales(blocks_a, r0, R, k0, stop, row_stride_a, k_stride_a,
-                                   BLOCK_M, BLOCK_K, LAYOUT_A)
             scale_w = nvfp4_scales(blocks_b, c0, C, k0, stop, row_stride_b, k_stride_b,
                                    BLOCK_N, BLOCK_K, LAYOUT_B)
-            acc = multiply_add_fp4(acc, x, w, scale_x, scale_w, SWAP)
-        else:  # a step is one block, whose product is scaled as it joins the sum
+        else:
             scale_w = step_scales(blocks_b, c0, C, k0, row_stride_b, k_stride_b,
                                   BLOCK_N, RECIPE_B, LAYOUT_B, 1 if SWAP else 0)
-            if blocks_a is not None:
-                scale_x = step_scales(blocks_a, r0, R, k0, row_stride_a, k_stride_a,
-                                      BLOCK_M, RECIPE_A, LAYOUT_A, 0 if SWAP else 1)
-            step = empty_sum(BLOCK_M, BLOCK_N, SWAP)
-            if FORMAT_B == "e2m1":
-                step = multiply_add_fp4(step, x, w, None, None, SWAP)
-            else:
-                step = multiply_add(step, x, w, FORMAT_A, FORMAT_B, MULTIPLY, None, SWAP)
-            if blocks_a is None:
-                acc = add_scaled(acc, step, None, scale_w, RECIPE_B)
-            else:
-                acc = add_scaled(acc, step, scale_x, scale_w, RECIPE_B)
+        for half in tl.static_range(HALVES):
+            x = load_block(a, m0 + half * ROWS, k0 // PACKED, M, stop // PACKED, stride_a,
+                           ROWS, BLOCK_K // PACKED, ACCESS_A)
+            r0 = m0 + half * ROWS - shift_a
+            if blocks_b is None:
+                acc = multiply_add(acc, x, w, FORMAT_A, FORMAT_B, MULTIPLY, PROMOTE_EVERY, SWAP)
+            elif MULTIPLY == "dot_scaled":
+                scale_x = mx_codes(blocks_a, r0, R, k0, stop, row_stride_a, ROWS, BLOCK_K)
+                acc = tl.dot_scaled(x, scale_x, FORMAT_A, tl.trans(w), scale_w, FORMAT_B, acc)
+            elif RECIPE_B == "1x16":
+                scale_x = nvfp4_scales(blocks_a, r0, R, k0, stop, row_stride_a, k_stride_a,
+                                       ROWS, BLOCK_K, LAYOUT_A)
+                acc = multiply_add_fp4(acc, x, w, scale_x, scale_w, SWAP)
+            else:  # a step is one block, whose product is scaled as it joins the sum
+                if blocks_a is not None:
+                    scale_x = step_scales(blocks_a, r0, R, k0, row_stride_a, k_stride_a,
+                                          ROWS, RECIPE_A, LAYOUT_A, 0 if SWAP else 1)
+                step = empty_sum(ROWS, BLOCK_N, SWAP)
+                if FORMAT_B == "e2m1":
+                    step = multiply_add_fp4(step, x, w, None, None, SWAP)
+                else:
+                    step = multiply_add(step, x, w, FORMAT_A, FORMAT_B, MULTIPLY, None, SWAP)
+                acc = add_scaled(acc, step, None if blocks_a is None else scale_x, scale_w,
+                                 RECIPE_B, MULTIPLY)
+            if HALVES == 2:
+                acc, other_half = other_half, _finished_here(acc) if half == 0 else acc
+    if HALVES == 2:
+        acc = tl.reshape(tl.permute(tl.join(acc, other_half), (2, 0, 1)), [BLOCK_M, BLOCK_N])
     if SWAP:
         acc = tl.trans(acc)
     return acc
+
+
+@triton.jit
+def _finished_here(acc: tl.tensor) -> tl.tensor:
+    """Stops NVIDIA's compiler from putting off an addition, and so holding two products at once."""
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [acc], tl.float32, False, 1)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""An operand as the GEMM kernels take it."""
+"""A GEMM's tensors as the kernels take them."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +20,22 @@ class Tensors:
     blocks: torch.Tensor | None  # changing along K; rows first, and as bytes unless fp32
 
 
+@dataclass
+class Inputs:
+    """Everything that a GEMM reads. The last three are contiguous."""
+
+    a: Tensors
+    b: Tensors
+    bias: torch.Tensor | None
+    scale_result: torch.Tensor | None
+    offs: torch.Tensor | None
+
+
+def as_stored(tensor: torch.Tensor, as_bytes: bool) -> torch.Tensor:
+    """A kernel that is given bytes in place of FP8 converts them in software."""
+    return tensor.view(torch.uint8) if as_bytes and tensor.itemsize == 1 else tensor
+
+
 def format_switches(gemm: Gemm) -> dict[str, object]:
     """The main loop's switches that follow from the call, where GemmConfig has those chosen."""
     return {
@@ -38,12 +54,12 @@ def swizzled_strides(k: Any, span: int) -> tuple[Any, int]:
     return round_up(cdiv(k, span), 4) * 128, 512
 
 
-def operand_arguments(gemm: Gemm, config: GemmConfig, a: Tensors, b: Tensors) -> dict[str, Any]:
+def operand_arguments(gemm: Gemm, config: GemmConfig, inputs: Inputs) -> dict[str, Any]:
     tile = config.tile
     arguments = format_switches(gemm) | config.constexprs()
     for side, operand, tensors, access, rows in (
-        ("a", gemm.a, a, config.access_a, tile.m),
-        ("b", gemm.b, b, config.access_b, tile.n),
+        ("a", gemm.a, inputs.a, config.access_a, tile.m // tile.halves),
+        ("b", gemm.b, inputs.b, config.access_b, tile.n),
     ):
         if tensors.blocks is None:
             strides = 0, 0
@@ -54,7 +70,9 @@ def operand_arguments(gemm: Gemm, config: GemmConfig, a: Tensors, b: Tensors) ->
             strides = tensors.blocks.stride(first), tensors.blocks.stride(first + 1)
         width = tile.k // 2 if operand.dtype == FP4 else tile.k
         arguments |= {
-            side: _source(tensors.data, access, [rows, width]),
+            side: _source(
+                as_stored(tensors.data, config.multiply == "bytes"), access, [rows, width]
+            ),
             f"stride_{side}": run_stride(tensors.data, access),
             f"scale_{side}": tensors.scale,
             f"blocks_{side}": tensors.blocks,

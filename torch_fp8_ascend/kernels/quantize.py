@@ -4,7 +4,9 @@ import torch
 import triton
 import triton.language as tl
 
+from torch_fp8_ascend.kernels.codecs import decode, narrow
 from torch_fp8_ascend.kernels.config import RowConfig
+from torch_fp8_ascend.kernels.operands import as_stored
 from torch_fp8_ascend.kernels.scales import (
     divide_by_scale,
     largest_partial,
@@ -12,7 +14,7 @@ from torch_fp8_ascend.kernels.scales import (
     magnitude_bits,
     saturate,
 )
-from torch_fp8_ascend.scaling.formats import FP8_MAX, SMALLEST_SCALE
+from torch_fp8_ascend.scaling.formats import FORMAT_NAMES, FP8_MAX, SMALLEST_SCALE
 from torch_fp8_ascend.scaling.recipes import Recipe
 from torch_fp8_ascend.scaling.sizes import needs_long_offsets
 
@@ -29,15 +31,24 @@ def scale_for(amax_bits: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
 def to_fp8(
     x: tl.tensor, scale: tl.tensor, data: tl.tensor, LIMIT: tl.constexpr, BY_FMA: tl.constexpr
 ) -> tl.tensor:
-    return saturate(divide_by_scale(x, scale, BY_FMA), LIMIT).to(data.dtype.element_ty)
+    return narrow(saturate(divide_by_scale(x, scale, BY_FMA), LIMIT), data, LIMIT)
 
 
 @triton.jit
 def load_rows(
-    x: tl.tensor, m: tl.tensor, k: tl.tensor, M: tl.tensor, K: tl.tensor, stride: tl.tensor
+    x: tl.tensor,
+    m: tl.tensor,
+    k: tl.tensor,
+    M: tl.tensor,
+    K: tl.tensor,
+    stride: tl.tensor,
+    FORMAT: tl.constexpr = None,
 ) -> tl.tensor:
     mask = (m[:, None] < M) & (k[None, :] < K)
-    return tl.load(x + m[:, None] * stride + k[None, :], mask, 0.0).to(tl.float32)
+    values = tl.load(x + m[:, None] * stride + k[None, :], mask, 0.0)
+    if values.dtype == tl.uint8:
+        values = decode(values, FORMAT)
+    return values.to(tl.float32)
 
 
 @triton.jit
@@ -116,7 +127,7 @@ def quantize_rows_kernel(
 def rescale_kernel(
     x: tl.tensor, out: tl.tensor, scale: tl.tensor, M: tl.tensor, K: tl.tensor, stride: tl.tensor,
     ROWS: tl.constexpr, BLOCK_K: tl.constexpr, LONG_OFFSETS: tl.constexpr, RECIPE: tl.constexpr,
-    LIMIT: tl.constexpr, BY_FMA: tl.constexpr,
+    FORMAT: tl.constexpr, LIMIT: tl.constexpr, BY_FMA: tl.constexpr,
 ) -> None:
     """With a given scale: into FP8 if there is a LIMIT, and otherwise out of it."""
     for m0 in range(tl.program_id(0) * ROWS, M, tl.num_programs(0) * ROWS):
@@ -124,7 +135,7 @@ def rescale_kernel(
         s = load_scale(scale, m, M, RECIPE, 1)
         for k0 in range(0, K, BLOCK_K):
             k = k0 + tl.arange(0, BLOCK_K)
-            values = load_rows(x, m, k, M, K, stride)
+            values = load_rows(x, m, k, M, K, stride, FORMAT)
             if LIMIT is None:
                 result = (values * s).to(out.dtype.element_ty)
             else:
@@ -138,7 +149,7 @@ def launch_over_rows(
 ) -> None:
     m, k = x.shape
     kernel[(config.programs(m),)](
-        x=x,
+        x=as_stored(x, config.as_bytes),
         M=m,
         K=k,
         stride=max(x.stride(0), k),
@@ -157,16 +168,16 @@ def launch_partial_amax(config: RowConfig, x: torch.Tensor) -> torch.Tensor:
 
 
 def launch_quantize(
-    config: RowConfig, tensorwise: bool, x: torch.Tensor, data: torch.Tensor, scale: torch.Tensor
+    config: RowConfig, recipe: Recipe, x: torch.Tensor, data: torch.Tensor, scale: torch.Tensor
 ) -> None:
     """`x` is a matrix of contiguous rows; `data` and `scale` are contiguous."""
     shared = {
-        "data": data,
+        "data": as_stored(data, config.as_bytes),
         "scale": scale,
         "LIMIT": FP8_MAX[data.dtype],
         "BY_FMA": config.divide_by_fma,
     }
-    if not tensorwise:
+    if recipe is Recipe.ROWWISE:
         launch_over_rows(quantize_rows_kernel, config, x, WHOLE_ROW=config.whole_row, **shared)
         return
     partials = launch_partial_amax(config, x)
@@ -184,5 +195,14 @@ def launch_quantize(
 def launch_rescale(
     config: RowConfig, recipe: Recipe, x: torch.Tensor, out: torch.Tensor, scale: torch.Tensor
 ) -> None:
-    cast = {"LIMIT": FP8_MAX.get(out.dtype), "BY_FMA": config.divide_by_fma}
-    launch_over_rows(rescale_kernel, config, x, out=out, scale=scale, RECIPE=recipe.value, **cast)
+    launch_over_rows(
+        rescale_kernel,
+        config,
+        x,
+        out=as_stored(out, config.as_bytes),
+        scale=scale,
+        RECIPE=recipe.value,
+        FORMAT=FORMAT_NAMES.get(x.dtype),
+        LIMIT=FP8_MAX.get(out.dtype),
+        BY_FMA=config.divide_by_fma,
+    )

@@ -4,8 +4,9 @@ import torch
 import triton
 import triton.language as tl
 
-from torch_fp8_ascend.kernels.codecs import e8m0_halves
+from torch_fp8_ascend.kernels.codecs import e8m0_halves, narrow
 from torch_fp8_ascend.kernels.config import RowConfig
+from torch_fp8_ascend.kernels.operands import as_stored
 from torch_fp8_ascend.kernels.quantize import (
     load_rows,
     row_numbers,
@@ -14,7 +15,7 @@ from torch_fp8_ascend.kernels.quantize import (
     to_fp8,
 )
 from torch_fp8_ascend.kernels.scales import magnitude_bits, saturate
-from torch_fp8_ascend.scaling.formats import FP8_MAX
+from torch_fp8_ascend.scaling.formats import FORMAT_NAMES, FP8_MAX
 from torch_fp8_ascend.scaling.recipes import Recipe
 from torch_fp8_ascend.scaling.sizes import cdiv, needs_long_offsets
 
@@ -22,18 +23,13 @@ from torch_fp8_ascend.scaling.sizes import cdiv, needs_long_offsets
 # fmt: off
 @triton.jit
 def _tile(
-    tile: tl.tensor, height: tl.tensor, K: tl.tensor,
-    ROWS: tl.constexpr, BLOCK_K: tl.constexpr, LONG_OFFSETS: tl.constexpr,
+    tile: tl.tensor, height: tl.tensor, K: tl.tensor, HEIGHT: tl.constexpr, BLOCK_K: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """A tile's rows, the end of its matrix, and its first k.
-
-    A tile never crosses from one matrix of a stack into the next.
-    """
-    across, down = tl.cdiv(K, BLOCK_K), tl.cdiv(height, ROWS)
+    """A tile's first row, the end of its matrix in a stack, and its first k."""
+    across, down = tl.cdiv(K, BLOCK_K), tl.cdiv(height, HEIGHT)
     band = tile // across
     first = band // down * height
-    m = row_numbers(first + band % down * ROWS, ROWS, LONG_OFFSETS)
-    return m, first + height, tile % across * BLOCK_K
+    return first + band % down * HEIGHT, first + height, tile % across * BLOCK_K
 
 
 @triton.jit
@@ -54,27 +50,33 @@ def quantize_blocks_kernel(
     SPAN: tl.constexpr, LIMIT: tl.constexpr, BY_FMA: tl.constexpr,
 ) -> None:
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
-        m, M, k0 = _tile(tile, height, K, ROWS, BLOCK_K, LONG_OFFSETS)
-        k = k0 + tl.arange(0, BLOCK_K)
+        m0, M, k0 = _tile(tile, height, K, 128 if RECIPE == "128x128" else ROWS, BLOCK_K)
+        m, k = row_numbers(m0, ROWS, LONG_OFFSETS), k0 + tl.arange(0, BLOCK_K)
         values = load_rows(x, m, k, M, K, stride)
-        if RECIPE == "128x128":
-            largest = tl.max(tl.max(magnitude_bits(values), 1, keep_dims=True), 0, keep_dims=True)
-            s = scale_for(largest, LIMIT)
+        if RECIPE == "128x128":  # where a chip cannot hold a whole block, the rest is read twice
+            bits = magnitude_bits(values)
+            for below in range(ROWS, 128, ROWS):
+                bits = tl.maximum(bits, magnitude_bits(load_rows(x, m + below, k, M, K, stride)))
+            s = scale_for(tl.max(tl.max(bits, 1, keep_dims=True), 0, keep_dims=True), LIMIT)
             tl.store(scale + tile + tl.arange(0, 1)[:, None], s)
-            data = to_fp8(values, s, out, LIMIT, BY_FMA)
+            if ROWS == 128:
+                store_rows(out, to_fp8(values, s, out, LIMIT, BY_FMA), m, k, M, K)
+            else:
+                for below in range(0, 128, ROWS):
+                    part = load_rows(x, m + below, k, M, K, stride)
+                    store_rows(out, to_fp8(part, s, out, LIMIT, BY_FMA), m + below, k, M, K)
         else:
-            values = tl.reshape(values, [ROWS * BLOCK_K // SPAN, SPAN])
-            largest = tl.max(magnitude_bits(values), 1)
+            spans = tl.reshape(values, [ROWS * BLOCK_K // SPAN, SPAN])
+            largest = tl.max(magnitude_bits(spans), 1)
             if RECIPE == "1x32":
                 s, factor = _mx_scale(largest, LIMIT)
-                data = saturate(values * factor[:, None], LIMIT).to(out.dtype.element_ty)
+                data = narrow(saturate(spans * factor[:, None], LIMIT), out, LIMIT)
             else:
                 s = scale_for(largest, LIMIT)
-                data = to_fp8(values, s[:, None], out, LIMIT, BY_FMA)
+                data = to_fp8(spans, s[:, None], out, LIMIT, BY_FMA)
             block = k0 // SPAN + tl.arange(0, BLOCK_K // SPAN)
             store_rows(scale, tl.reshape(s, [ROWS, BLOCK_K // SPAN]), m, block, M, blocks)
-            data = tl.reshape(data, [ROWS, BLOCK_K])
-        store_rows(out, data, m, k, M, K)
+            store_rows(out, tl.reshape(data, [ROWS, BLOCK_K]), m, k, M, K)
 
 
 @triton.jit(do_not_specialize=["tiles", "height"])
@@ -82,26 +84,29 @@ def dequantize_blocks_kernel(
     x: tl.tensor, out: tl.tensor, scale: tl.tensor, tiles: tl.tensor, height: tl.tensor,
     K: tl.tensor, stride: tl.tensor, blocks: tl.tensor,
     ROWS: tl.constexpr, BLOCK_K: tl.constexpr, LONG_OFFSETS: tl.constexpr, RECIPE: tl.constexpr,
-    SPAN: tl.constexpr,
+    SPAN: tl.constexpr, FORMAT: tl.constexpr,
 ) -> None:
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
-        m, M, k0 = _tile(tile, height, K, ROWS, BLOCK_K, LONG_OFFSETS)
+        m0, M, k0 = _tile(tile, height, K, 128 if RECIPE == "128x128" else ROWS, BLOCK_K)
         k = k0 + tl.arange(0, BLOCK_K)
-        values = load_rows(x, m, k, M, K, stride)
-        if RECIPE == "128x128":
-            values *= tl.load(scale + tile)
-        else:
-            block = k0 // SPAN + tl.arange(0, BLOCK_K // SPAN)[None, :]
-            s = tl.load(scale + m[:, None] * blocks + block, (m[:, None] < M) & (block < blocks), 0)
-            s = tl.reshape(s, [ROWS * BLOCK_K // SPAN])
-            values = tl.reshape(values, [ROWS * BLOCK_K // SPAN, SPAN])
-            if RECIPE == "1x32":
-                upper, lower = e8m0_halves(s)
-                values = values * upper[:, None] * lower[:, None]
+        for below in range(0, 128 if RECIPE == "128x128" else ROWS, ROWS):
+            m = row_numbers(m0 + below, ROWS, LONG_OFFSETS)
+            values = load_rows(x, m, k, M, K, stride, FORMAT)
+            if RECIPE == "128x128":
+                values *= tl.load(scale + tile)
             else:
-                values *= s[:, None]
-            values = tl.reshape(values, [ROWS, BLOCK_K])
-        store_rows(out, values.to(out.dtype.element_ty), m, k, M, K)
+                block = k0 // SPAN + tl.arange(0, BLOCK_K // SPAN)[None, :]
+                mask = (m[:, None] < M) & (block < blocks)
+                s = tl.load(scale + m[:, None] * blocks + block, mask, 0)
+                s = tl.reshape(s, [ROWS * BLOCK_K // SPAN])
+                spans = tl.reshape(values, [ROWS * BLOCK_K // SPAN, SPAN])
+                if RECIPE == "1x32":
+                    upper, lower = e8m0_halves(s)
+                    spans = spans * upper[:, None] * lower[:, None]
+                else:
+                    spans *= s[:, None]
+                values = tl.reshape(spans, [ROWS, BLOCK_K])
+            store_rows(out, values.to(out.dtype.element_ty), m, k, M, K)
 # fmt: on
 
 
@@ -110,16 +115,19 @@ def launch_over_blocks(
 ) -> None:
     """Quantises if `out` is FP8, and otherwise dequantises. `x` is `out`'s shape as a matrix."""
     m, k = x.shape
-    height = out.shape[-2] if recipe is Recipe.BLOCK_128X128 else m
-    tiles = m // height * cdiv(height, config.rows) * cdiv(k, config.k)
-    kernel, cast = dequantize_blocks_kernel, {}
+    height, tile_height = (
+        (out.shape[-2], 128) if recipe is Recipe.BLOCK_128X128 else (m, config.rows)
+    )
+    tiles = m // height * cdiv(height, tile_height) * cdiv(k, config.k)
+    kernel = dequantize_blocks_kernel
+    cast: dict[str, object] = {"FORMAT": FORMAT_NAMES.get(x.dtype)}
     if out.dtype in FP8_MAX:
         kernel = quantize_blocks_kernel
         cast = {"LIMIT": FP8_MAX[out.dtype], "BY_FMA": config.divide_by_fma}
     kernel[(min(tiles, config.max_programs),)](
-        x=x,
-        out=out,
-        scale=scale.view(torch.uint8) if scale.itemsize == 1 else scale,
+        x=as_stored(x, config.as_bytes),
+        out=as_stored(out, config.as_bytes),
+        scale=as_stored(scale, as_bytes=True),
         tiles=tiles,
         height=height,
         K=k,

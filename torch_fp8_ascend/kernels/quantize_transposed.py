@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from torch_fp8_ascend.kernels.config import RowConfig
+from torch_fp8_ascend.kernels.operands import as_stored
 from torch_fp8_ascend.kernels.quantize import (
     launch_partial_amax,
     load_rows,
@@ -15,9 +16,8 @@ from torch_fp8_ascend.kernels.quantize import (
 )
 from torch_fp8_ascend.kernels.scales import load_scale, magnitude_bits
 from torch_fp8_ascend.scaling.formats import FP8_MAX
+from torch_fp8_ascend.scaling.recipes import Recipe
 from torch_fp8_ascend.scaling.sizes import cdiv, needs_long_offsets
-
-_SIDE = 64  # of a square tile, whose rows and columns are each two 32-byte blocks of FP8
 
 
 # fmt: off
@@ -71,24 +71,25 @@ def cast_both_kernel(
 
 
 def launch_quantize_with_transpose(
-    config: RowConfig, tensorwise: bool, x: torch.Tensor, *outputs: torch.Tensor
+    config: RowConfig, recipe: Recipe, x: torch.Tensor, *outputs: torch.Tensor
 ) -> None:
     """`outputs` are contiguous: data, scale, and the same two for the transpose."""
     data, scale, data_t, scale_t = outputs
     m, k = x.shape
-    grid = (min(config.max_programs, cdiv(m, _SIDE) * cdiv(k, _SIDE)),)
-    matrix = m, k, max(x.stride(0), k), _SIDE, needs_long_offsets(x)
-    if tensorwise:
+    side = 32 if config.as_bytes else 64  # of a square tile, in whole 32-byte blocks of FP8
+    grid = (min(config.max_programs, cdiv(m, side) * cdiv(k, side)),)
+    matrix = m, k, max(x.stride(0), k), side, needs_long_offsets(x)
+    if recipe is Recipe.TENSORWISE:
         by_row = by_column = launch_partial_amax(config, x)[:, None]
     else:
-        by_row = x.new_empty((cdiv(k, _SIDE), m), dtype=torch.int32)
-        by_column = x.new_empty((cdiv(m, _SIDE), k), dtype=torch.int32)
+        by_row = x.new_empty((cdiv(k, side), m), dtype=torch.int32)
+        by_column = x.new_empty((cdiv(m, side), k), dtype=torch.int32)
         tile_amax_kernel[grid](x, by_row, by_column, *matrix)
     limit = FP8_MAX[data.dtype]
     for partials, scales in ((by_row, scale), (by_column, scale_t)):
-        programs = min(config.max_programs, cdiv(scales.numel(), _SIDE))
-        scales_kernel[(programs,)](partials, scales, *partials.shape, _SIDE, limit)
-    recipe = "tensorwise" if tensorwise else "rowwise"
+        programs = min(config.max_programs, cdiv(scales.numel(), side))
+        scales_kernel[(programs,)](partials, scales, *partials.shape, side, limit)
+    data, data_t = as_stored(data, config.as_bytes), as_stored(data_t, config.as_bytes)
     cast_both_kernel[grid](
-        x, data, scale, data_t, scale_t, *matrix, recipe, limit, config.divide_by_fma
+        x, data, scale, data_t, scale_t, *matrix, recipe.value, limit, config.divide_by_fma
     )

@@ -54,6 +54,7 @@ class Block:
     whole_row: bool = False
     divide_by_fma: bool = False
     many_spans: bool = False  # it is wider than a block of scales
+    as_bytes: bool = False
 
 
 class Emitter:
@@ -159,7 +160,8 @@ class Emitter:
             function = "divide" if Axes.K in expr.args[1].axes else "divide_by_scale"
             source = f"{function}({args[0]}, {args[1]}, {self.block.divide_by_fma})"
         if expr.dtype in FP8_MAX:
-            return f"saturate({source}, {FP8_MAX[expr.dtype]}).to({triton_type(expr.dtype)})"
+            saturated = f"saturate({source}, {FP8_MAX[expr.dtype]})"
+            return to_fp8(saturated, expr.dtype, self.block.as_bytes)
         if expr.dtype in (torch.bool, torch.float32, torch.float64) and expr.op != "convert":
             return source
         return _rounded(source, expr.dtype)
@@ -199,6 +201,12 @@ class Emitter:
         if expr.op == "row_mean":
             total = f"tl.div_rn({total}, K.to(tl.float32))"
         return _rounded(total, expr.dtype)
+
+
+def to_fp8(saturated: str, dtype: torch.dtype, as_bytes: bool) -> str:
+    if as_bytes:
+        return f"encode({saturated}, {FP8_MAX[dtype]})"
+    return f"{saturated}.to({triton_type(dtype)})"
 
 
 def _rounded(source: str, dtype: torch.dtype) -> str:

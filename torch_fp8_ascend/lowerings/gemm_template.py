@@ -15,7 +15,7 @@ from torch._inductor.utils import triton_type
 from torch_fp8_ascend.kernels.config import GemmConfig
 from torch_fp8_ascend.kernels.operands import format_switches
 from torch_fp8_ascend.lowerings import epilogues
-from torch_fp8_ascend.lowerings.emit import Block, Emitter
+from torch_fp8_ascend.lowerings.emit import Block, Emitter, to_fp8
 from torch_fp8_ascend.lowerings.expressions import Expr
 from torch_fp8_ascend.lowerings.sources import Sources
 from torch_fp8_ascend.lowerings.template import build_template
@@ -51,7 +51,9 @@ def render_gemm(
     formats = format_switches(gemm) | {"SPAN": gemm.span}
     finish: dict[str, Any] = {"bias": sources.bias, "scale_result": sources.scale_result}
     (m, n), config = layout.size, configs[0]
-    macros = _macros(sources, names, prologue_rows(m), unit, blocked=bool(gemm.span))
+    macros = _macros(
+        sources, names, prologue_rows(m), unit, bool(gemm.span), config.multiply == "bytes"
+    )
     if config.splits == 1:
         return _select("gemm", _grid, inputs | finish, macros, layout, configs, **formats)
 
@@ -63,7 +65,12 @@ def render_gemm(
 
 
 def _macros(
-    sources: Sources, names: Mapping[Expr, str], rows: int, unit: VectorUnit, blocked: bool
+    sources: Sources,
+    names: Mapping[Expr, str],
+    rows: int,
+    unit: VectorUnit,
+    blocked: bool,
+    as_bytes: bool,
 ) -> dict[str, str]:
     macros = {}
     if isinstance(sources.a, Expr):
@@ -71,7 +78,9 @@ def _macros(
         width = min(
             unit.scan_block // rows, next_power_of_2(max(int(k), 32)) if k.is_number else math.inf
         )
-        block = Block("rows", "M", str(rows), str(width), divide_by_fma=unit.divide_by_fma)
+        block = Block(
+            "rows", "M", str(rows), str(width), divide_by_fma=unit.divide_by_fma, as_bytes=as_bytes
+        )
         side_a = Emitter(names, block, "a")
         side_a.line(f"rows = tl.arange(0, {rows})[:, None].to(INDEX_DTYPE)")
         assert sources.scale_a is not None
@@ -88,7 +97,7 @@ def _macros(
         values = (
             f"tl.broadcast_to(saturate({values}, {FP8_MAX[sources.a.dtype]}), (BLOCK_M, BLOCK_K))"
         )
-        side_a.line(f"x = {values}.to({triton_type(sources.a.dtype)})")
+        side_a.line(f"x = {to_fp8(values, sources.a.dtype, as_bytes)}")
         macros["a_block"] = side_a.take()
     else:
         side_a = Emitter(names, Block("m[:, None]", "M", "BLOCK_M", ""), "a")

@@ -1,9 +1,7 @@
 """Connects the lowerings to Inductor. The hooks stay in place, idle on a disabled device."""
 
 import functools
-import hashlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,9 +14,13 @@ from torch._ops import OpOverload
 from _torch_fp8_ascend_startup import after_import
 from torch_fp8_ascend.lowerings import epilogues
 from torch_fp8_ascend.lowerings.fusion import gemms, passes
-from torch_fp8_ascend.lowerings.scaled_mm import call_eager_op, lower_scaled_mm, npu_backend
+from torch_fp8_ascend.lowerings.routing import npu_backend
+from torch_fp8_ascend.lowerings.scaled_mm import call_eager_op, lower_scaled_mm
 from torch_fp8_ascend.ops import overrides
 from torch_fp8_ascend.ops.schemas import BINDERS
+from torch_fp8_ascend.targets import trust, tuning
+from torch_fp8_ascend.targets.environment import source_digest
+from torch_fp8_ascend.targets.paths import settings
 
 
 def install() -> None:
@@ -37,7 +39,7 @@ def install() -> None:
 
 
 class _CacheKey(CustomGraphModulePass):
-    """Separates cached code by where we are enabled, by the settings we read, and by our source."""
+    """Separates cached code by our devices, settings, source, verdicts and tuning."""
 
     def __call__(self, gm: torch.fx.GraphModule) -> None:
         raise AssertionError("no device has this name, so Inductor never runs this pass")
@@ -46,17 +48,20 @@ class _CacheKey(CustomGraphModulePass):
         devices = overrides.installed()
         if not devices:
             return None
-        key = [devices, passes.is_on(), gemms.has_declared_ranges(), _source_digest()]
+        key = [devices, passes.is_on(), gemms.has_declared_ranges(), source_digest()]
+        key += [settings(), *(_what_is_known(name) for name in devices if name != "cpu")]
         if "npu" in devices:  # the second can change which GELU the device computes
             key += [npu_backend(), torch.get_device_module("npu").are_compatible_impl_enabled()]
         return key
 
 
-@functools.cache
-def _source_digest() -> str:
-    package = Path(__file__).parents[1]
-    sources = sorted([*package.rglob("*.py"), *package.rglob("*.jinja")])
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+def _what_is_known(device_type: str) -> object:
+    backend = torch.get_device_module(device_type)
+    if not backend.is_initialized():  # so the graph has no tensor there
+        return None
+    device = torch.device(device_type, backend.current_device())
+    verdicts = trust.cache_key(device) if device_type == "npu" else None
+    return verdicts, sorted(tuning.store(device).entries.items())
 
 
 def _wrap_stock_lowerings() -> None:

@@ -15,9 +15,10 @@ from torch_fp8_ascend.scaling.sizes import contiguous_dim
 from torch_fp8_ascend.targets.plan import DESCRIPTOR_ALIGNMENT
 
 
-def rows_by_k(operand: ir.IRNode, k_dim: int) -> tuple[ir.IRNode, bool]:
+def rows_by_k(operand: ir.IRNode, k_dim: int, as_bytes: bool = False) -> tuple[ir.IRNode, bool]:
     """The operand as (rows, K) with one dimension contiguous, and whether that one is K."""
-    node = _in_memory(lowering.permute(operand, [1 - k_dim, k_dim]), operand.get_dtype() == FP4)
+    as_bytes = as_bytes or operand.get_dtype() == FP4
+    node = _in_memory(lowering.permute(operand, [1 - k_dim, k_dim]), as_bytes)
     inner = contiguous_dim(_symbolic(node.get_size()), _symbolic(node.get_stride()), preferred=1)
     if inner is None:
         return _contiguous_copy(node), True
@@ -68,15 +69,18 @@ def is_aligned(operand: ir.IRNode) -> bool:
     )
 
 
+def reinterpreted(tensor: ir.IRNode, dtype: torch.dtype) -> ir.IRNode:
+    storage, layout = ir.as_storage_and_layout(ir.ExternKernel.realize_input(tensor), freeze=True)
+    whole: Any = ir.FallbackKernel.create(torch.ops.fp8_ascend.reinterpret.default, storage, dtype)
+    view = ir.FixedLayout(layout.device, dtype, layout.size, layout.stride, layout.offset)
+    return ir.ReinterpretView(data=ir.StorageBox(whole), layout=view)
+
+
 def _in_memory(tensor: ir.IRNode, as_bytes: bool = False) -> ir.IRNode:
+    if as_bytes:
+        return reinterpreted(tensor, torch.uint8)
     node = ir.ExternKernel.realize_input(tensor)
     storage, layout = ir.as_storage_and_layout(node, freeze=True)
-    if as_bytes:
-        viewed: Any = ir.FallbackKernel.create(torch.ops.fp8_ascend.as_bytes.default, storage)
-        view = layout.size, layout.stride, layout.offset
-        return ir.ReinterpretView(
-            data=ir.StorageBox(viewed), layout=ir.FixedLayout(layout.device, torch.uint8, *view)
-        )
     is_ours = isinstance(storage.data, (ir.ComputedBuffer, ir.TemplateBuffer))
     if layout.device.type != "npu" or is_ours or storage.get_numel() == 1:
         return node

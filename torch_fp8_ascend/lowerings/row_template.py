@@ -13,7 +13,7 @@ from torch._inductor.utils import triton_type
 from torch.utils._sympy.functions import CeilDiv
 
 from torch_fp8_ascend.kernels.config import RowConfig
-from torch_fp8_ascend.lowerings import epilogues
+from torch_fp8_ascend.lowerings import epilogues, layouts
 from torch_fp8_ascend.lowerings.emit import Block, Emitter
 from torch_fp8_ascend.lowerings.expressions import ROW_REDUCTIONS, SPAN, Axes, Expr, find
 from torch_fp8_ascend.lowerings.template import build_template
@@ -71,7 +71,16 @@ class _Kernel:
         self.inputs = {name: leaves[leaf] for leaf, name in names.items()}
         self.emit = Emitter(
             names,
-            Block("rows", "M", "ROWS", "BLOCK_K", config.whole_row, config.divide_by_fma, True),
+            Block(
+                "rows",
+                "M",
+                "ROWS",
+                "BLOCK_K",
+                config.whole_row,
+                config.divide_by_fma,
+                True,
+                config.as_bytes,
+            ),
             "v",
         )
         self.device = next(iter(self.inputs.values())).get_device_or_error()
@@ -130,16 +139,20 @@ def _store_outputs(kernel: _Kernel, outputs: Sequence[Expr]) -> list[ir.TensorBo
     emit = kernel.emit
     main = next(i for i, x in enumerate(outputs) if x.dtype.itemsize == 1 and Axes.K in x.axes)
     results: dict[int, Any] = {}
+    stored = [
+        torch.uint8 if kernel.config.as_bytes and x.dtype.itemsize == 1 else x.dtype
+        for x in outputs
+    ]
     for i, expr in enumerate(outputs):
         if i != main:
             along_k = {Axes.K: kernel.k, Axes.BLOCKS: CeilDiv(kernel.k, SPAN), Axes.NONE: 1}
             size = [kernel.m if Axes.ROWS in expr.axes else 1, along_k[expr.axes & Axes.K]]
-            results[i] = lowering.empty_strided(size, None, dtype=expr.dtype, device=kernel.device)
+            results[i] = lowering.empty_strided(size, None, dtype=stored[i], device=kernel.device)
             kernel.inputs[f"out{i}"] = ir.ExternKernel.realize_input(results[i])
     written = [kernel.inputs[f"out{i}"] for i in results]
 
     def store(i: int, address: str, mask: str) -> None:
-        value = f"{emit.value(outputs[i])}.to({triton_type(outputs[i].dtype)})"
+        value = f"{emit.value(outputs[i])}.to({triton_type(stored[i])})"
         emit.line(f"tl.store(out{i} + {address}, {value}, {mask})")
 
     with _over_rows(emit, _OWN_ROWS):
@@ -162,6 +175,11 @@ def _store_outputs(kernel: _Kernel, outputs: Sequence[Expr]) -> list[ir.TensorBo
                 f'{{{{store_output(("idx_m", "idx_n"), "data", "inside", indent_width={indent}, '
                 'val_shape=("ROWS", "BLOCK_K"))}}'
             )
-    layout = ir.FixedLayout(kernel.device, outputs[main].dtype, [kernel.m, kernel.k])
+    layout = ir.FixedLayout(kernel.device, stored[main], [kernel.m, kernel.k])
     results[main] = kernel.render(layout, written)
-    return [results[i] for i in range(len(outputs))]
+    return [
+        results[i]
+        if stored[i] == x.dtype
+        else ir.TensorBox(layouts.reinterpreted(results[i], x.dtype))
+        for i, x in enumerate(outputs)
+    ]

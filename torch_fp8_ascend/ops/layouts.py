@@ -55,6 +55,13 @@ def copyable(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
 
 
+def moved(tensor: torch.Tensor, device: torch.device | str) -> torch.Tensor:
+    """A dense tensor on another device, with the same strides."""
+    order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+    there = copyable(tensor).permute(order).contiguous().to(device).view(tensor.dtype)
+    return there.permute([order.index(dim) for dim in range(tensor.dim())])
+
+
 def copy_into(out: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
     if out.shape != result.shape:
         out.resize_(result.shape)
@@ -69,7 +76,7 @@ def on_device_of(tensor: torch.Tensor) -> contextlib.AbstractContextManager[obje
     return torch.get_device_module(tensor.device.type).device(tensor.device.index)
 
 
-# As an op, for compiled graphs: Triton has no type for e8m0 or FP4, and Inductor hands a template
-# the buffer behind a view.
-LIBRARY.define("as_bytes(Tensor(a) tensor) -> Tensor(a)")
-LIBRARY.impl("as_bytes", lambda x: copyable(plain_format(x)), "CompositeExplicitAutograd")
+# As an op, for compiled graphs: Inductor hands a template the buffer behind a view, in that
+# buffer's own type, and a kernel may be unable to name the type.
+LIBRARY.define("reinterpret(Tensor(a) tensor, ScalarType dtype) -> Tensor(a)")
+LIBRARY.impl("reinterpret", lambda x, to: plain_format(x).view(to), "CompositeExplicitAutograd")

@@ -10,7 +10,8 @@ from torch._ops import OpOverload
 
 from torch_fp8_ascend import targets
 from torch_fp8_ascend.ops import record, tracing
-from torch_fp8_ascend.ops.scaled_mm import copy_into, scaled_mm
+from torch_fp8_ascend.ops.layouts import copy_into
+from torch_fp8_ascend.ops.scaled_mm import scaled_mm
 from torch_fp8_ascend.ops.schemas import BINDERS, OUT_OVERLOADS, with_out_dtype
 from torch_fp8_ascend.scaling.describe import describe
 

@@ -3,15 +3,13 @@
 import torch
 from torch.nn.functional import ScalingType
 
-from torch_fp8_ascend import targets
-from torch_fp8_ascend.ops import record
-from torch_fp8_ascend.ops.layouts import as_rows, copyable, on_device_of, vector
+from torch_fp8_ascend.ops.convert import convert
+from torch_fp8_ascend.ops.layouts import copyable, vector
 from torch_fp8_ascend.ops.library import define
 from torch_fp8_ascend.scaling import quantization
 from torch_fp8_ascend.scaling.errors import ScaledMMError
 from torch_fp8_ascend.scaling.formats import SMALLEST_SCALE
 from torch_fp8_ascend.scaling.recipes import Recipe
-from torch_fp8_ascend.targets.plan import plan_blocks, plan_rows
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 TwoPairs = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]
@@ -80,59 +78,28 @@ def _quantize_with_transpose(x: torch.Tensor, recipe: str, dtype: torch.dtype) -
     return outputs
 
 
-def _fill_quantized(op: str, x: torch.Tensor, recipe: str, outputs: Pair | TwoPairs) -> None:
-    target = targets.require_target(x.device)
-    if Recipe(recipe).span:
-        for source, data, scale in zip(
-            (x, x.t()) if outputs[2:] else (x,), outputs[::2], outputs[1::2], strict=True
-        ):
-            _convert(op, Recipe(recipe), source, data, scale)
-        return
-    if x.numel() == 0:
+def _fill_quantized(op: str, x: torch.Tensor, name: str, outputs: Pair | TwoPairs) -> None:
+    recipe = Recipe(name)
+    if recipe.span and len(outputs) == 4:  # a block and its transpose share no work
+        convert("quantize", recipe, x, *outputs[:2])
+        convert("quantize", recipe, x.t(), *outputs[2:])
+    else:
+        convert(op, recipe, x, *outputs)
+    if x.numel() == 0 and not recipe.span:
         for scale in outputs[1::2]:
             scale.fill_(SMALLEST_SCALE)
-        return
-    # These import Triton.
-    from torch_fp8_ascend.kernels.quantize import launch_quantize
-    from torch_fp8_ascend.kernels.quantize_transposed import launch_quantize_with_transpose
-
-    rows, tensorwise = as_rows(x), recipe == "tensorwise"
-    config = plan_rows(target, rows.shape[1], tensorwise)
-    record.note(f"fp8_ascend.{op}", recipe, "triton", f"blocks for {target.name}", config)
-    launch = launch_quantize if len(outputs) == 2 else launch_quantize_with_transpose
-    with on_device_of(x):
-        launch(config, tensorwise, rows, *outputs)
 
 
 def _dequantize(data: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     recipe = quantization.read_dequantize(data, scale, dtype)
     out = data.new_empty(data.shape, dtype=dtype)
-    return _convert("dequantize", recipe, data, out, vector(copyable(scale)))
+    convert("dequantize", recipe, data, out, vector(copyable(scale)))
+    return out
 
 
 def _cast(x: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return _convert("cast", Recipe.TENSORWISE, x, _empty_cast(x, scale, dtype), vector(scale))
-
-
-def _convert(
-    op: str, recipe: Recipe, x: torch.Tensor, out: torch.Tensor, scale: torch.Tensor
-) -> torch.Tensor:
-    """One pass from `x` to `out`. Into FP8, block scales are written; all others are read."""
-    target = targets.require_target(x.device)
-    if out.numel() == 0:
-        return out
-    # These import Triton.
-    from torch_fp8_ascend.kernels.quantize import launch_rescale
-    from torch_fp8_ascend.kernels.quantize_blocks import launch_over_blocks
-
-    rows = as_rows(x)
-    if recipe.span:
-        launch, config = launch_over_blocks, plan_blocks(target, rows.shape[1], recipe)
-    else:
-        launch, config = launch_rescale, plan_rows(target, rows.shape[1], tensorwise=False)
-    record.note(f"fp8_ascend.{op}", recipe.value, "triton", f"blocks for {target.name}", config)
-    with on_device_of(x):
-        launch(config, recipe, rows, out, scale)
+    out = _empty_cast(x, scale, dtype)
+    convert("cast", Recipe.TENSORWISE, x, out, vector(scale))
     return out
 
 

@@ -2,12 +2,13 @@
 
 import contextlib
 import logging
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
-from torch_fp8_ascend.kernels.config import GemmConfig
-from torch_fp8_ascend.scaling.describe import Gemm
-from torch_fp8_ascend.targets.target import Target
+from torch_fp8_ascend.targets.paths import Path
+from torch_fp8_ascend.targets.trust import CHECK_THREAD
 
 _log = logging.getLogger("torch_fp8_ascend")
 
@@ -38,11 +39,12 @@ def record() -> Iterator[list[Record]]:
 
 def note(op: object, recipe: str, path: str, reason: str, tile: object = None) -> None:
     _log.debug("%s, %s: %s, %s", op, recipe, path, reason)
+    if threading.current_thread().name.startswith(CHECK_THREAD):
+        return  # a self-check's own calls are not the user's
     for entries in list(_open.values()):
         entries.append(Record(str(op), recipe, path, None if tile is None else str(tile), reason))
 
 
-def note_gemm(op: object, gemm: Gemm, path: str, target: Target, config: GemmConfig) -> None:
-    split = f", with K split {config.splits} ways to fill it" if config.splits > 1 else ""
-    how = "" if config.multiply == "fp8" else f", {config.multiply}"
-    note(op, gemm.recipe, path, f"cheapest tile for {target.name}{how}{split}", config.tile)
+def note_path(op: object, recipe: str, path: Path[Any], kind: str | None = None) -> None:
+    tile = getattr(path.config, "tile", path.config)
+    note(op, recipe, kind or path.kind, path.reason, tile)

@@ -1,6 +1,6 @@
 """The arguments of `_scaled_mm` and its relatives under one set of names."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
@@ -48,6 +48,15 @@ class Call(Generic[T]):
             ("scale_result", self.scale_result),
             ("offs", self.offs),
         ]
+
+    def map(self, function: Callable[[T], T]) -> "Call[T]":
+        changes: dict[str, Any] = {}
+        for name in ("a", "b", "bias", "scale_result", "offs"):
+            if (tensor := getattr(self, name)) is not None:
+                changes[name] = function(tensor)
+        for name, scaling in (("scaling_a", self.scaling_a), ("scaling_b", self.scaling_b)):
+            changes[name] = replace(scaling, tensors=[function(x) for x in scaling.tensors])
+        return replace(self, **changes)
 
 
 # The dispatcher omits trailing arguments that equal their defaults, so these repeat the schemas'.

@@ -3,12 +3,9 @@
 import dataclasses
 import functools
 
-import torch
-
 from torch_fp8_ascend.kernels.config import Tile
+from torch_fp8_ascend.targets import ascend_910b
 from torch_fp8_ascend.targets.target import DECODE_ROWS, Needs, Target, VectorUnit
-
-_FIRST_950_SOC_VERSION = 260
 
 # Of UB's 248 KiB, Inductor's compile mode may keep 32 for SIMT, and scales and bias take a few.
 _UB_BYTES = 208 * 1024
@@ -40,6 +37,8 @@ def _block_tiles(needs: Needs, k: int) -> list[Tile]:
     """Each step's product passes through UB to be scaled, and the sum stays there beside it."""
     shapes = [(m, n) for m, n in _SHAPES if n <= 128]
     shapes = [(m, n) for m, n in shapes if m == DECODE_ROWS] if needs.prologue_rows else shapes
+    if needs.widen and needs.span < 128:  # these hold several more tiles of temporaries
+        shapes = [(16, 64), (64, 64)]
     tiles = []
     for m, n in shapes:
         free = 2 * _UB_BYTES - needs.widen * (m + n) * k * _WIDENING_BYTES
@@ -52,6 +51,10 @@ def _block_tiles(needs: Needs, k: int) -> list[Tile]:
 
 @functools.cache
 def _tiles(needs: Needs) -> list[Tile]:
+    if needs.as_bytes:
+        return ascend_910b.tiles(needs)
+    if needs.dot_scaled:  # no public compiler takes it, so this leaves half of each memory spare
+        return [dataclasses.replace(_tile(m, n, False), k=256) for m, n in _SHAPES if n <= 128]
     if needs.step:
         return _block_tiles(needs, needs.step)
     if needs.prologue_rows:  # computing A takes UB too, so these are narrower and shorter
@@ -68,12 +71,13 @@ def ascend_950(cube_cores: int) -> Target:
         programs=2 * cube_cores, block=8192, longest_row=8192, scan_block=2048, full_blocks=3
     )
     # The compiler picks the cube routine from A's type alone, and reads B's bytes as that type.
-    return Target("Ascend 950", cube_cores, _tiles, vector, mixed_dot=False)
-
-
-def detect(device: torch.device) -> Target | None:
-    import torch_npu
-
-    if torch_npu._C._npu_get_soc_version() < _FIRST_950_SOC_VERSION:
-        return None
-    return ascend_950(torch_npu.npu.get_device_properties(device).cube_core_num)
+    return Target(
+        "Ascend 950",
+        cube_cores,
+        _tiles,
+        vector,
+        mixed_dot=False,
+        scaled_dot=True,
+        vendor_gemm=True,
+        self_check=True,
+    )

@@ -6,6 +6,7 @@ It also lacks `dot_scaled`, and the libdevice functions that Inductor's kernels 
 This file imports nothing from the package, so that the NPU double can run it on its own.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -135,6 +136,15 @@ def _wrap_launches() -> None:
     interpreter.GridExecutor.__call__ = run
 
 
+def _skip_idle_work() -> None:
+    """Stock rebuilds a table for each operation, and works out overflow checks that it ignores."""
+    stock = functools.cache(interpreter._get_np_dtype)
+    pointer = np.dtype(np.uint64)
+    interpreter._get_np_dtype = lambda x: pointer if x.scalar.is_ptr() else stock(x.scalar)
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+
+
 def make_exact() -> None:
     builder = InterpreterBuilder
     if hasattr(builder, "is_exact"):
@@ -166,3 +176,4 @@ def make_exact() -> None:
     for name, op in _LIBDEVICE.items():
         setattr(libdevice, name, functools.partial(_libdevice_call, op))
     _wrap_launches()
+    _skip_idle_work()

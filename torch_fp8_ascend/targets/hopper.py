@@ -35,14 +35,13 @@ _PROMOTING = (
 
 # For scales that change along K. A step is one block, and scaling it is also its promotion.
 _BLOCKS = (
-    Tile(16, 64, 128, cost=(1.4, 2.0), num_stages=8, swap=True),
-    Tile(32, 64, 128, cost=(1.5, 2.2), num_stages=8, swap=True),
-    Tile(64, 64, 128, cost=(1.8, 2.7), num_stages=6),
-    Tile(64, 128, 128, cost=(2.8, 4.3), num_stages=4, group_m=16),
-    Tile(128, 128, 128, cost=(4.6,), num_stages=4, num_warps=8),
+    Tile(16, 64, 128, cost=(2.1, 2.7), num_stages=5, swap=True, unroll=2),
+    Tile(64, 64, 128, cost=(2.3, 3.3), num_stages=6),
+    Tile(64, 128, 128, cost=(2.9, 4.6), num_stages=4, group_m=16),
+    Tile(128, 128, 128, cost=(5.9, 7.2), num_stages=3, halves=2, group_m=16),
 )
 _PLAIN_BLOCKS = (
-    Tile(16, 64, 128, cost=(1.0, 1.5), num_stages=6, swap=True),
+    Tile(16, 64, 128, cost=(1.0, 1.5), num_stages=4, swap=True, unroll=2),
     Tile(64, 128, 128, cost=(4.0, 6.5), num_stages=4),
 )
 
@@ -56,6 +55,9 @@ _WIDENING = (
     Tile(64, 128, 128, cost=(4.0,), num_stages=4, num_warps=8, swap=True),
     Tile(128, 128, 64, cost=(6.0,), num_stages=4, num_warps=8, swap=True),
 )
+
+# Decoding bytes keeps the integer units busy, so more programs share a core.
+_DECODING = (Tile(16, 64, 256, cost=(1.0, 1.5, 2.1), num_stages=3, swap=True), *_WIDENING[1:])
 
 # For a GEMM that quantises A itself. Long steps spread the cost of passing A through registers,
 # but with more than one row, the blocks that it loads in fp32 would not fit in shared memory.
@@ -76,13 +78,13 @@ def _tiles(needs: Needs) -> tuple[Tile, ...]:
     if needs.step:
         tiles = _BLOCKS if needs.span == 128 and not needs.widen else _PLAIN_BLOCKS
         tiles = _PROLOGUE if needs.prologue_rows else tiles if needs.descriptors else _IRREGULAR
-        return tuple(dataclasses.replace(tile, k=needs.step) for tile in tiles)
+        return tuple(dataclasses.replace(x, k=needs.step) for x in tiles)
     if needs.prologue_rows:
         return _ONE_ROW_PROLOGUE if needs.prologue_rows == 1 and needs.descriptors else _PROLOGUE
     if not needs.descriptors:
         return _IRREGULAR
     if needs.widen:
-        return _WIDENING
+        return _DECODING if needs.as_bytes else _WIDENING
     tiles = _PROMOTING if needs.promote else _FAST
     if needs.epilogue or needs.out_bytes > 2:
         # A flattened loop keeps its operand buffers through the store, which then has shared

@@ -1,6 +1,5 @@
 """Chooses the tile and the switches of a kernel for a chip."""
 
-import dataclasses
 from dataclasses import dataclass
 
 from torch_fp8_ascend.kernels.config import Access, GemmConfig, Multiply, RowConfig, Tile
@@ -17,14 +16,14 @@ _LONGEST_FAST_SUM = 32768
 
 # A split costs a second launch, which a shorter sum does not pay back.
 _SHORTEST_SPLIT_SUM = 8192
-_SHORTEST_PART = 2048
+_SHORTEST_PART, _SHORTEST_DECODED_PART = 2048, 1024
 _FEWEST_SPLITS, _MAX_SPLITS = 4, 8  # half of the cores already draw all that memory gives
 
 _LONG_ROW_BLOCK = 8192
 _MAX_PARTIAL_MAXIMA = 1024  # every program of a tensorwise cast reads them all
 
 
-@dataclass
+@dataclass(frozen=True)
 class Memory:
     """How the two operands lie in memory."""
 
@@ -33,20 +32,19 @@ class Memory:
     aligned: bool
     a_computed: bool = False  # A is not in memory at all: the kernel computes it
     scales_k_contiguous: bool = False  # both operands' block scales are
+    long_offsets: bool = False
 
 
 def plan_gemm(target: Target, gemm: Gemm, memory: Memory, epilogue: bool = False) -> GemmConfig:
-    """The cheapest way to run a GEMM of concrete sizes."""
-    needs = _needs(target, gemm, memory, epilogue)
-    tile = min(target.tiles(needs), key=lambda tile: _cost(tile, gemm, target.cores))
-    return _config(target, tile, needs, gemm, memory)
+    """The cheapest of the candidates."""
+    return candidates(target, gemm, memory, epilogue)[0]
 
 
 def candidates(target: Target, gemm: Gemm, memory: Memory, epilogue: bool) -> list[GemmConfig]:
-    """Every way to run it in one kernel, for a caller that times them."""
+    """Every way to run a GEMM of concrete sizes, cheapest first."""
     needs = _needs(target, gemm, memory, epilogue)
-    configs = [_config(target, tile, needs, gemm, memory) for tile in target.tiles(needs)]
-    return [dataclasses.replace(config, splits=1) for config in configs]
+    tiles = sorted(target.tiles(needs), key=lambda tile: _cost(tile, gemm, target.cores))
+    return [_config(target, tile, needs, gemm, memory) for tile in tiles]
 
 
 def plan_rows(target: Target, k: int | None, tensorwise: bool, blocks: int = 3) -> RowConfig:
@@ -63,16 +61,25 @@ def plan_rows(target: Target, k: int | None, tensorwise: bool, blocks: int = 3) 
     # A row held whole needs its registers; a loop needs threads to keep loads in flight.
     per_warp = 2048 if whole_row and not tensorwise else 512
     num_warps = max(4, rows * block_k // per_warp)
-    return RowConfig(rows, block_k, whole_row, programs, num_warps, unit.divide_by_fma)
+    return RowConfig(rows, block_k, whole_row, programs, num_warps, *_conversion(target))
 
 
 def plan_blocks(target: Target, k: int, recipe: Recipe) -> RowConfig:
     """For a kernel that takes whole blocks of scales, in tiles of any part of a matrix."""
     unit = target.vector
-    if recipe is Recipe.BLOCK_128X128:
-        return RowConfig(128, 128, False, unit.programs, 8, unit.divide_by_fma)
-    width = min(1024, 1 << (max(k, 128) - 1).bit_length())
-    return RowConfig(unit.block // width, width, False, unit.programs, 4, unit.divide_by_fma)
+    if target.fp8 == "bytes":  # encoding takes a dozen blocks of UB
+        rows, width = (8, 256) if recipe is Recipe.BLOCK_1X32 else (16, 128)
+    elif recipe is Recipe.BLOCK_128X128:
+        rows, width = 128 if unit.block >= 4096 else 16, 128
+    else:
+        width = min(unit.block // 8, 1 << (max(k, 128) - 1).bit_length())
+        rows = unit.block // width
+    num_warps = max(4, rows * width // 2048)
+    return RowConfig(rows, width, False, unit.programs, num_warps, *_conversion(target))
+
+
+def _conversion(target: Target) -> tuple[bool, bool]:
+    return target.vector.divide_by_fma, target.fp8 == "bytes"
 
 
 def prologue_rows(m: int) -> int:
@@ -82,13 +89,14 @@ def prologue_rows(m: int) -> int:
 def _needs(target: Target, gemm: Gemm, memory: Memory, epilogue: bool) -> Needs:
     may_be_imprecise = gemm.fast_accum and gemm.k <= _LONGEST_FAST_SUM
     regular = memory.a_k_contiguous and memory.b_k_contiguous and memory.aligned
-    both_fp8, same = gemm.a.dtype in FP8_DTYPES, gemm.a.dtype == gemm.b.dtype
+    same = gemm.a.dtype == gemm.b.dtype
+    native = target.fp8 == "dot" and gemm.a.dtype in FP8_DTYPES and (same or target.mixed_dot)
     cut_along_k = gemm.groups is not None and gemm.groups.cut == "k"
     # Ascend's dot_scaled reads scales in pairs of bytes, and B in A's format.
-    suits_dot_scaled = both_fp8 and same and gemm.span == 32 and gemm.k % 64 == 0
+    suits_dot_scaled = native and same and gemm.span == 32 and gemm.k % 64 == 0
     return Needs(
-        widen=not (both_fp8 and (same or target.mixed_dot)),
-        promote=target.promote_every is not None and both_fp8 and not may_be_imprecise,
+        widen=not native,
+        promote=target.promote_every is not None and native and not may_be_imprecise,
         descriptors=target.descriptors and regular and not (cut_along_k or gemm.a.dtype == FP4),
         out_bytes=gemm.out_dtype.itemsize,
         epilogue=epilogue,
@@ -99,6 +107,7 @@ def _needs(target: Target, gemm: Gemm, memory: Memory, epilogue: bool) -> Needs:
         and memory.scales_k_contiguous
         and not cut_along_k,
         k_parts=_k_parts(target, gemm) if cut_along_k else 1,
+        as_bytes=target.fp8 == "bytes",
     )
 
 
@@ -131,12 +140,18 @@ def _tile_count(tile: Tile, gemm: Gemm) -> int:
     return count * tile.count(gemm.m, gemm.n)
 
 
-def _splits(tile: Tile, gemm: Gemm, cores: int) -> int:
+def _splits(tile: Tile, needs: Needs, gemm: Gemm, cores: int) -> int:
     """Shares out each sum over K, where a decode GEMM has too few tiles to fill the chip."""
-    if gemm.groups or gemm.m > DECODE_ROWS or gemm.k < _SHORTEST_SPLIT_SUM:
+    if gemm.groups or gemm.m > DECODE_ROWS:
         return 1
-    idle = cores // tile.count(gemm.m, gemm.n)
-    return min(idle, gemm.k // _SHORTEST_PART, _MAX_SPLITS) if idle >= _FEWEST_SPLITS else 1
+    tiles = tile.count(gemm.m, gemm.n)
+    if needs.as_bytes:  # decoding is the bottleneck, so every free slot helps
+        free = cores * len(tile.cost) // tiles
+        return max(1, min(free, gemm.k // _SHORTEST_DECODED_PART, _MAX_SPLITS))
+    idle = cores // tiles
+    if gemm.k < _SHORTEST_SPLIT_SUM or idle < _FEWEST_SPLITS:
+        return 1
+    return min(idle, gemm.k // _SHORTEST_PART, _MAX_SPLITS)
 
 
 def _config(target: Target, tile: Tile, needs: Needs, gemm: Gemm, memory: Memory) -> GemmConfig:
@@ -151,8 +166,9 @@ def _config(target: Target, tile: Tile, needs: Needs, gemm: Gemm, memory: Memory
         max_programs=target.cores * len(tile.cost),
         access_a=access(memory.a_k_contiguous),
         access_b=access(memory.b_k_contiguous),
-        multiply=multiply,
+        multiply="bytes" if needs.as_bytes else multiply,
         promote_every=target.promote_every if needs.promote else None,
-        splits=_splits(tile, gemm, target.cores),
+        splits=_splits(tile, needs, gemm, target.cores),
         k_parts=needs.k_parts,
+        long_offsets=memory.long_offsets,
     )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from torch_fp8_ascend.kernels.config import Tile
 
@@ -22,6 +23,7 @@ class Needs:
     span: int = 0  # the stretch of K under one scale, if scales change along K
     dot_scaled: bool = False
     k_parts: int = 1
+    as_bytes: bool = False
 
     @property
     def step(self) -> int | None:
@@ -42,7 +44,7 @@ class VectorUnit:
     divide_by_fma: bool = False  # it has no divider
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Target:
     name: str
     cores: int
@@ -50,6 +52,10 @@ class Target:
     vector: VectorUnit
     mixed_dot: bool  # multiplies e4m3 by e5m2 correctly
     scaled_dot: bool = False  # MX goes to tl.dot_scaled where it can
+    # The most that kernels may do with an FP8 type: multiply it, cast it, or not even name it.
+    fp8: Literal["dot", "cast", "bytes"] = "dot"
+    vendor_gemm: bool = False
+    self_check: bool = False  # its compiler is known to go wrong with no error
     descriptors: bool = False
     # Where the matrix unit sums in less than fp32: the products between moves into fp32.
     promote_every: int | None = None

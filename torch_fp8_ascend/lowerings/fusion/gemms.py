@@ -8,6 +8,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint, statically_known_true
 
+from torch_fp8_ascend.lowerings import routing
 from torch_fp8_ascend.lowerings.expressions import REDUCTIONS, ROW_REDUCTIONS, SPAN, Axes, find
 from torch_fp8_ascend.lowerings.fusion import chains, rewriting
 from torch_fp8_ascend.lowerings.fusion.axes import Matrix, equal
@@ -20,6 +21,7 @@ from torch_fp8_ascend.scaling.call import Call
 from torch_fp8_ascend.scaling.describe import Gemm
 from torch_fp8_ascend.scaling.recipes import Recipe
 from torch_fp8_ascend.scaling.sizes import holds
+from torch_fp8_ascend.targets.paths import Request
 from torch_fp8_ascend.targets.target import DECODE_ROWS, Target
 
 # Loaded matrices and reductions. Each takes a block of UB beside the GEMM's own.
@@ -28,7 +30,7 @@ _MAX_INLINE_BLOCKS = 5
 
 @dataclass
 class Site:
-    """A GEMM node that will become a template."""
+    """A GEMM node that could become a template."""
 
     node: Node
     gemm: Gemm
@@ -38,10 +40,19 @@ class Site:
     def call(self) -> Call[Node]:
         return BINDERS[self.node.target](*self.node.args, **self.node.kwargs)  # type: ignore[index]
 
+    @property
+    def device(self) -> torch.device:
+        return self.node.meta["val"].device
+
+    def request(self, inline: bool) -> Request:
+        return routing.traced_request(self.node, self.gemm, self.target, inline)
+
+    def takes_template(self, inline: bool) -> bool:
+        return routing.choose(self.target, self.device, self.request(inline)).config is not None
+
     def has_chain(self, name: str) -> bool:
         """Whether we can read how this operand is quantised."""
-        operand = self.gemm.a if name == "a" else self.gemm.b
-        return operand.recipe is not Recipe.BLOCK_128X128
+        return getattr(self.gemm, name).recipe is not Recipe.BLOCK_128X128
 
     def side(self, name: str) -> tuple[Matrix, Root, Root]:
         """An operand's sizes, and its data and scale as the roots of a chain."""
@@ -93,9 +104,8 @@ def inline_chain(site: Site, decode_gemms: Container[Node]) -> Chain | None:
     rows = 1 if equal(site.gemm.m, 1) else DECODE_ROWS
     work = rows * _hint(site.gemm.k) * chain.work_per_element()
     is_cheap = blocks <= _MAX_INLINE_BLOCKS and work <= site.target.inline_quantize_limit
-    return (
-        chain if is_cheap and chain.launches_for_leaves() <= 1 and _is_decode(site.gemm.m) else None
-    )
+    pays = is_cheap and chain.launches_for_leaves() <= 1 and _is_decode(site.gemm.m)
+    return chain if pays and site.takes_template(inline=True) else None
 
 
 def _hint(size: Any) -> int:
@@ -145,6 +155,7 @@ def scale_chain(site: Site, side: str) -> Chain:
 def fuse(site: Site, inline: Chain | None) -> None:
     """Replace the GEMM by a node that takes the leaves of its chains."""
     node, gemm, target, call = site.node, site.gemm, site.target, site.call
+    request = site.request(inline is not None)
     # Block scales are read from memory, unless they come from the chain.
     side_a = inline or (None if gemm.span else scale_chain(site, "a"))
     side_b = None if gemm.span else scale_chain(site, "b")
@@ -159,7 +170,7 @@ def fuse(site: Site, inline: Chain | None) -> None:
             rewriting.load_leaves(leaves, tensors[4:], gemm.k),
             *tensors[:4],
         )
-        return lower_gemm(op, gemm, target, sources)
+        return lower_gemm(op, gemm, target, request, sources)
 
     blocks_a = None if side_a else call.scaling_a.tensors[0]
     blocks_b = None if side_b else call.scaling_b.tensors[0]

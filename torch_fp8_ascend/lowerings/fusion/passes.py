@@ -10,7 +10,7 @@ from torch_fp8_ascend.lowerings.expressions import SPAN
 from torch_fp8_ascend.lowerings.fusion import extremes, float64, gelu, gemms, quantizers
 from torch_fp8_ascend.lowerings.fusion.axes import equal
 from torch_fp8_ascend.lowerings.fusion.gemms import Site
-from torch_fp8_ascend.lowerings.scaled_mm import fake_call, why_not_template
+from torch_fp8_ascend.lowerings.routing import fake_call, why_not_template
 from torch_fp8_ascend.ops import overrides, record
 from torch_fp8_ascend.ops.schemas import BINDERS
 from torch_fp8_ascend.scaling.describe import describe
@@ -52,7 +52,9 @@ class FusionPass(PatternMatcherPass):
             ]
         )
         for site in sites:
-            gemms.fuse(site, gemms.inline_chain(site, nodes) if site.node in nodes else None)
+            chain = gemms.inline_chain(site, nodes) if site.node in nodes else None
+            if chain or site.takes_template(inline=False):
+                gemms.fuse(site, chain)
         graph.eliminate_dead_code()
         return len(sites)
 

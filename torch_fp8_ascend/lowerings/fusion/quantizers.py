@@ -8,13 +8,14 @@ import torch
 from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.fx import Node
 
-from torch_fp8_ascend.lowerings import layouts
+from torch_fp8_ascend.lowerings import layouts, routing
 from torch_fp8_ascend.lowerings.expressions import REDUCTIONS, Axes, Expr, find
 from torch_fp8_ascend.lowerings.fusion import chains, rewriting
 from torch_fp8_ascend.lowerings.fusion.axes import equal, union
 from torch_fp8_ascend.lowerings.fusion.chains import Chain, is_view_node
 from torch_fp8_ascend.lowerings.fusion.gemms import Site, is_cast
 from torch_fp8_ascend.ops import record
+from torch_fp8_ascend.targets.target import Target
 
 # Of matrices loaded and stored, and of reductions: each takes a block of the 950's UB.
 _MAX_BLOCKS = 8
@@ -37,7 +38,10 @@ def fuse(operands: Sequence[tuple[Site, str]]) -> None:
                 remaining.remove(other)
         chain = _read(group)
         if _is_worth_it(chain):
-            _replace(chain, group[0][0])
+            site, side = group[0]
+            operand = getattr(site.gemm, side)
+            if target := routing.quantizer_target(site.target, site.device, operand):
+                _replace(chain, site, target)
 
 
 def _read(operands: Sequence[tuple[Site, str]]) -> Chain:
@@ -96,7 +100,7 @@ def _is_worth_it(chain: Chain) -> bool:
     )
 
 
-def _replace(chain: Chain, site: Site) -> None:
+def _replace(chain: Chain, site: Site, target: Target) -> None:
     nodes, leaves, interior = chain.used_outside(), chain.leaves, chain.interior
     # Equal values share a buffer, except those that the caller receives and may write to.
     keys = [(interior[node][1], _returned_buffer(node)) for node in nodes]
@@ -108,7 +112,7 @@ def _replace(chain: Chain, site: Site) -> None:
         sizes = layouts.as_sympy(chain.matrix.rows), layouts.as_sympy(chain.matrix.k)
         outputs: list[Expr] = [expr for expr, _ in distinct]
         loaded = rewriting.load_leaves(leaves, tensors, chain.matrix.k)
-        results = render_rows(site.target, *sizes, outputs, loaded)
+        results = render_rows(target, *sizes, outputs, loaded)
         return [
             rewriting.as_node_shape(results[distinct.index(key)], node, interior[node][0])
             for node, key in zip(nodes, keys, strict=True)

@@ -1,6 +1,6 @@
 """What ran on the double. A script may import this, and clear the lists."""
 
-import ctypes
+import os
 from typing import NamedTuple
 
 
@@ -16,7 +16,7 @@ launches: list[Launch] = []  # Triton kernels
 vendor_ops: list[str] = []  # aten ops that CANN would have run
 generators: list[str] = []  # "main" or "no-linear", for each kernel that torch_npu generated
 
-
-def cann_variable(name):
-    """An int that cann.c exports."""
-    return ctypes.c_int.in_dll(ctypes.CDLL("libascendcl.so"), name).value
+# Ways in which the chip goes wrong. A script may change the set. docs/testing.md lists them.
+faults = set(filter(None, os.environ.get("NPU_DOUBLE_FAULTS", "").split(",")))
+if "910" in os.environ.get("NPU_DOUBLE_SOC", ""):
+    faults |= {"no-fp8-kernels", "no-fp8-ops"}

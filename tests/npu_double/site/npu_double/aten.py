@@ -7,6 +7,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 import npu_double
+import npu_double.vendor
 
 aten = torch.ops.aten
 
@@ -51,6 +52,9 @@ def run_on_host(op, *args, **kwargs):
         source, target = args
         return target.resize_(source.shape).copy_(source)
     inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    dtypes = [x.dtype for x in inputs] + [kwargs.get("dtype")]
+    if "no-fp8-ops" in npu_double.faults and any("float8" in str(dtype) for dtype in dtypes):
+        raise RuntimeError(f"[double] {op} does not support FP8 on this chip")
     device = kwargs.get("device") or next((x.device for x in inputs if is_npu(x)), "npu")
     originals = {id(x): x for x in inputs}
     written = [kwargs[argument.name] for argument in op._schema.arguments if argument.is_out]

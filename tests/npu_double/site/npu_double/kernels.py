@@ -2,9 +2,13 @@
 
 import inspect
 import math
+import os
 import runpy
+import time
 import types
+from unittest import mock
 
+import numpy as np
 import torch
 import triton.language as tl
 from sitecustomize import ROOT
@@ -50,13 +54,47 @@ def with_propagate_nan(stock):
 
 tl.max, tl.min = with_propagate_nan(tl.max), with_propagate_nan(tl.min)
 
-exact_run, exact_dot = GridExecutor.__call__, InterpreterBuilder.create_dot
+exact_run = GridExecutor.__call__
+exact_ops = dict(vars(InterpreterBuilder))
+faults = npu_double.faults
 
 
 def dot_as_on_chip(builder, a, b, *rest):
     if a.dtype.is_fp8() and b.dtype.is_fp8():
-        b = TensorHandle(b.data, a.dtype)  # the cube routine is chosen from A's type alone
-    return exact_dot(builder, a, b, *rest)
+        read_as = tl.float8e5 if a.dtype.is_fp8e4nv() else tl.float8e4nv
+        # The cube routine is chosen from A's type alone.
+        b = TensorHandle(b.data, read_as if "fp8-dot" in faults else a.dtype)
+    product = exact_ops["create_dot"](builder, a, b, *rest)
+    if "large-tile" in faults and product.data.size > 64 * 64:
+        product.data[-1, 0] += 1
+    return product
+
+
+def dot_scaled_as_on_chip(builder, a, scale_a, format_a, b, scale_b, *rest):
+    if a.data.shape[1] % 64 or "dot-scaled" in faults:  # the scales are loaded in pairs, or lost
+        scale_a = TensorHandle(np.full_like(scale_a.data, 127), scale_a.dtype)
+    b = TensorHandle(b.data, a.dtype)
+    return exact_ops["create_dot_scaled"](builder, a, scale_a, format_a, b, scale_b, *rest)
+
+
+def cast_as_on_chip(builder, source, dtype, *rest):
+    if "cast" in faults and dtype.scalar.is_fp8() and source.data.dtype == np.float32:
+        source = TensorHandle(source.data * np.float32(1 + 2**-20), source.dtype)  # ties go up
+    return exact_ops["create_fp_to_fp"](builder, source, dtype, *rest)
+
+
+def divide_as_on_chip(builder, x, y):
+    if "division" in faults:
+        return TensorHandle(x.data * (1 / y.data) * np.float32(1 + 2**-23), x.dtype)
+    return exact_ops["create_precise_divf"](builder, x, y)
+
+
+on_chip = {
+    "create_dot": dot_as_on_chip,
+    "create_dot_scaled": dot_scaled_as_on_chip,
+    "create_fp_to_fp": cast_as_on_chip,
+    "create_precise_divf": divide_as_on_chip,
+}
 
 
 def run(executor, *args, **kwargs):
@@ -71,17 +109,28 @@ def run(executor, *args, **kwargs):
     current = torch.npu.current_device()
     if devices != {torch.device("npu", current)}:
         raise RuntimeError(f"a kernel launched on npu:{current} got tensors on {devices}")
+    if "no-kernels" in faults:
+        raise RuntimeError("0 active drivers ([]). There should only be one.")
+    if any("float8" in str(x.dtype) for x in tensors.values()):
+        if "no-fp8-kernels" in faults:
+            raise ValueError("[double] this compiler does not support FP8 types")
+        if "crash" in faults:
+            os.abort()
+        if "hang" in faults:
+            time.sleep(3600)
     grid = executor.grid(arguments) if callable(executor.grid) else executor.grid
     if torch.Size(grid).numel() > MAX_PROGRAMS:
         raise RuntimeError(f"a grid may not exceed {MAX_PROGRAMS} programs, but got {grid}")
     described = arguments | {name: tensor.dtype for name, tensor in tensors.items()}
     stream = torch.npu.current_stream().stream_id
     npu_double.launches.append(npu_double.Launch(executor.fn, described, grid, current, stream))
-    InterpreterBuilder.create_dot = dot_as_on_chip
-    try:
-        return exact_run(executor, **arguments | {name: on_host(x) for name, x in tensors.items()})
-    finally:
-        InterpreterBuilder.create_dot = exact_dot
+    on_hosts = {name: on_host(x) for name, x in tensors.items()}
+    with mock.patch.multiple(InterpreterBuilder, **on_chip):
+        result = exact_run(executor, **arguments | on_hosts)
+    if "template" in faults and executor.fn.__name__.startswith("triton_tem"):
+        out = next(x for name, x in on_hosts.items() if name.startswith("out_ptr"))
+        out.view(torch.uint8).view(-1)[1::97] ^= 0x10
+    return result
 
 
 GridExecutor.__call__ = run

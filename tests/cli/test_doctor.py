@@ -1,0 +1,65 @@
+"""`doctor`, as a user runs it."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+from expecttest import assert_expected_inline
+
+from tests.processes import DOUBLE, ROOT, run
+from torch_fp8_ascend.cli.doctor import anonymous
+
+pytestmark = pytest.mark.host
+DOCTOR = "-m", "torch_fp8_ascend", "doctor"
+
+
+def report(*arguments, python=DOUBLE, **variables):
+    done = run(python, *DOCTOR, "--json", *arguments, **variables)
+    found = json.loads(done.stdout)
+    assert done.returncode == (not found["ok"])
+    assert str(Path.home()) + "/" not in done.stdout and str(ROOT) not in done.stdout
+    return found
+
+
+def statuses(found):
+    return [(row["stock"]["status"], row["ours"]["status"]) for row in found["probes"]]
+
+
+def test_the_double_gives_the_950s_own_results():
+    done = run(DOUBLE, *DOCTOR, NPU_DOUBLE_CORES="2")
+    table = done.stdout[done.stdout.index("probe  ") :].splitlines(keepends=True)
+    assert_expected_inline("".join(line for line in table if not line.startswith(" ")), """""")
+    assert done.returncode == 0 and "DT_INT8" in done.stdout and "Ascend950PR_9599" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("fault", "expected", "advice"),
+    [
+        ("no-fp8-kernels", [("ok", "ok"), ("error", "ok")], "too old for FP8"),
+        ("no-kernels", [("error", "ok"), ("error", "ok")], "no working Ascend backend"),
+        ("crash", [("ok", "ok"), ("crash", "crash")], "Please send this report"),
+        ("hang", [("ok", "ok"), ("timeout", "timeout")], "raise --timeout"),
+    ],
+)
+def test_a_failure_is_one_row_with_advice(fault, expected, advice):
+    limit = ["--timeout", "8"] * (fault == "hang")
+    found = report(
+        *limit, "--only", "environment", "e4m3 copy", NPU_DOUBLE_FAULTS=fault, NPU_DOUBLE_CORES="2"
+    )
+    assert statuses(found) == expected and found["ok"] == (expected[1][1] == "ok")
+    assert advice in " ".join(found["advice"])
+
+
+def test_torch_npu_with_no_cann():
+    found = report(
+        "--only", "environment", python=sys.executable, PYTHONPATH=str(ROOT / ".venv/rigs/npu")
+    )
+    assert not found["ok"] and "set_env.sh" in found["advice"][0]
+
+
+def test_names_and_homes_are_left_out(monkeypatch):
+    monkeypatch.setenv("HOME", "/data/home/ada")
+    monkeypatch.setenv("LOGNAME", "ada")
+    text = "/data/home/ada/env/lib/x.py, /tmp/torchinductor_ada, ada@host, /mnt/ada/k.so, adapter"
+    assert anonymous(text) == ".../x.py, .../torchinductor_USER, USER@host, .../k.so, adapter"

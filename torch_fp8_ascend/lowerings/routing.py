@@ -1,0 +1,137 @@
+"""Which path a compiled GEMM takes: the eager op's order, with the templates' own checks."""
+
+import dataclasses
+import functools
+import os
+from typing import Any
+
+import torch
+from torch._inductor import config
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from torch_fp8_ascend.kernels.config import GemmConfig
+from torch_fp8_ascend.lowerings import epilogues, template_check
+from torch_fp8_ascend.ops.schemas import BINDERS
+from torch_fp8_ascend.scaling.call import Call
+from torch_fp8_ascend.scaling.describe import Gemm, Operand
+from torch_fp8_ascend.scaling.formats import FP8_DTYPES
+from torch_fp8_ascend.scaling.layouts import is_k_contiguous
+from torch_fp8_ascend.scaling.sizes import contiguous_dim, holds
+from torch_fp8_ascend.targets import trust
+from torch_fp8_ascend.targets.paths import Path, Request, every_gemm_path, gemm_paths, settings
+from torch_fp8_ascend.targets.plan import Memory
+from torch_fp8_ascend.targets.target import DECODE_ROWS, Target
+
+# One kernel serves every value of a dynamic M, so it is never tiled as if M were always tiny.
+_LEAST_DYNAMIC_SIZE = 128
+_UNKNOWN_SIZE = 4096
+
+
+def npu_backend() -> str:
+    """torch_npu sets this variable while it compiles, however the user chose the backend."""
+    return os.environ.get("TORCHINDUCTOR_NPU_BACKEND", "default")
+
+
+def fake_call(node: Any) -> Call[torch.Tensor]:
+    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda arg: arg.meta["val"])
+    return BINDERS[node.target](*args, **kwargs)
+
+
+def why_not_template(call: Call[torch.Tensor], gemm: Gemm) -> str | None:
+    device = call.a.device
+    if gemm.groups:
+        return "a grouped GEMM has no template"
+    if device.type == "npu" and npu_backend() != "default":
+        return f"torch_npu's {npu_backend()} backend takes no Triton template"
+    if device.type == "cpu" and config.cpu_backend != "triton":
+        return f"Inductor's {config.cpu_backend} backend takes no Triton template"
+    if any(holds(size == 0) for size in (gemm.m, gemm.n, gemm.k)):
+        return "a size is 0"
+    if holds(gemm.m == 1) and holds(gemm.n == 1):
+        return "Inductor would store a lone element with no mask"
+    if device.type == "cpu" and any(x is not None and x.dim() == 0 for _, x in call.tensors):
+        return "Inductor passes a 0-D CPU tensor by value"
+    return None
+
+
+def traced_request(node: torch.fx.Node, gemm: Gemm, target: Target, inline: bool) -> Request:
+    """As far as the graph shows it. The lowering knows the layouts for sure."""
+    call = fake_call(node)
+    sides = (call.a, call.scaling_a.tensors[0], gemm.a), (call.b, call.scaling_b.tensors[0], gemm.b)
+    a_k_contiguous, b_k_contiguous = (_is_k_contiguous(data, x) for data, _, x in sides)
+    may_dot_scaled = target.scaled_dot and gemm.span == 32 and isinstance(gemm.k, int)
+    scales_contiguous = may_dot_scaled and all(
+        x.grid.layout != "swizzled" and is_k_contiguous(x.grid, scale.stride(1 - x.grid.transposed))
+        for _, scale, x in sides
+    )
+    memory = Memory(
+        inline or a_k_contiguous, b_k_contiguous, target.descriptors, inline, scales_contiguous
+    )
+    typical = dataclasses.replace(gemm, m=_typical(gemm.m), n=_typical(gemm.n), k=_typical(gemm.k))
+    return dataclasses.replace(
+        Request.of(call, typical, memory), epilogue=epilogues.may_follow(node)
+    )
+
+
+def choose(target: Target, device: torch.device, request: Request) -> Path[GemmConfig]:
+    """A template's path, or one with no config: the graph then calls the eager op."""
+    if under_test := template_check.path_under_test():
+        return under_test
+    chosen = settings()
+    paths = gemm_paths(target, device, request, chosen)
+    if paths[0].kind != "triton":
+        return Path("eager op", reason=paths[0].reason)
+    # Inductor names the type of a template's output, so software cannot encode that one.
+    in_software = request.gemm.out_dtype in FP8_DTYPES
+    paths = [x for x in paths if x.config and not (in_software and x.config.multiply == "bytes")]
+    paths.append(
+        Path("unfused" if request.memory.a_computed else "eager op", reason="no template serves it")
+    )
+    check_for = functools.partial(template_check.gemm, target, device, request)
+    return trust.first_trusted(target, device, "a compiled GEMM", paths, check_for, chosen.strict)
+
+
+def trusted_tiles(
+    target: Target, device: torch.device, request: Request, like: GemmConfig
+) -> list[GemmConfig]:
+    """For max-autotune: every tile that multiplies as `like` does, each in one kernel."""
+    paths: list[Path[GemmConfig]] = [
+        Path("triton", dataclasses.replace(path.config, splits=1))
+        for path in every_gemm_path(target, request, settings())
+        if path.config and path.config.multiply == like.multiply
+    ]
+    check_for = functools.partial(template_check.gemm, target, device, request)
+    return [
+        path.config
+        for path in paths
+        if path.config
+        and (not target.self_check or trust.verdict(device, check_for(path)) == trust.PASSED)
+    ]
+
+
+def quantizer_target(target: Target, device: torch.device, operand: Operand) -> Target | None:
+    """The target for which a fused quantiser may be written, if there is one."""
+    chosen = settings()
+    if chosen.force == "torch":
+        return None
+    target = dataclasses.replace(target, fp8="bytes") if chosen.force == "bytes" else target
+    if template_check.path_under_test():
+        return target
+    check = template_check.quantizer(target, device, operand.recipe, operand.dtype)
+    paths: list[Path[GemmConfig]] = [Path("triton"), Path("unfused")]
+    path = trust.first_trusted(
+        target, device, "a compiled cast", paths, lambda _: check, chosen.strict
+    )
+    return target if path.kind == "triton" else None
+
+
+def _is_k_contiguous(data: torch.Tensor, operand: Operand) -> bool:
+    return contiguous_dim(data.shape, data.stride(), operand.k_dim) != 1 - operand.k_dim
+
+
+def _typical(size: Any) -> int:
+    if isinstance(size, int) or size.node.expr.is_number:
+        return int(size)
+    if statically_known_true(size <= DECODE_ROWS):
+        return DECODE_ROWS
+    return max(size.node.hint or _UNKNOWN_SIZE, _LEAST_DYNAMIC_SIZE)
