@@ -69,5 +69,8 @@ ascend-check: npu-double $(RIGS)/ascend/.installed
 
 bench: setup
 	$(PY) -m benchmarks.scaled_mm
+	$(PY) -m benchmarks.blocks
+	$(PY) -m benchmarks.decoding
 	$(PY) -m benchmarks.linear
+	$(PY) -m benchmarks.decoder_layer
 	$(PY) -m benchmarks.quantize

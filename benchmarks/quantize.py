@@ -7,19 +7,21 @@ import torch
 
 import torch_fp8_ascend as fp8
 from benchmarks import timing
+from torch_fp8_ascend.ops import plain_quantize
+from torch_fp8_ascend.scaling.recipes import Recipe
 
 SHAPES = ((8192, 4096), (16384, 2560), (8192, 8192), (4096, 14336), (4096, 28672))
 # The bytes that a recipe must move for each bf16 element. A tensorwise amax is a pass of its own.
-BYTES = {"rowwise": 2 + 1, "tensorwise": 2 + 2 + 1}
+BYTES = {"rowwise": 2 + 1, "tensorwise": 2 + 2 + 1, "1x128": 3, "128x128": 3, "1x32": 3}
 ELEMENTWISE_BYTES = 2 + 2
 
 
 def check(x: torch.Tensor, recipe: str) -> None:
-    data, scale = (tensor[-8:].cpu() for tensor in fp8.quantize(x, recipe))
-    amax = x.abs().amax(-1, keepdim=True)[-8:] if recipe == "rowwise" else x.abs().amax()
-    right_scale = amax.cpu().float() / 448
-    right = (x[-8:].cpu().float() / right_scale).to(data.dtype)
-    if not ((scale == right_scale).all() and torch.equal(data.float(), right.float())):
+    """The last rows, unless the scale depends on them all."""
+    rows = len(x) if recipe == "tensorwise" else 128
+    data = fp8.quantize(x, recipe)[0]
+    right = plain_quantize.quantize(x[-rows:], Recipe(recipe), data.dtype)[0]
+    if not torch.equal(data[-rows:].view(torch.uint8), right.view(torch.uint8)):
         raise AssertionError(f"wrong {recipe} result for {tuple(x.shape)}")
 
 

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.ascend_compile.check import check
+from tests.ascend_compile.rig import A910B
 
 pytestmark = pytest.mark.host
 
@@ -32,19 +33,24 @@ def job(b="*fp8e4nv", **changes):
     }
 
 
-@pytest.mark.parametrize(
-    ("changes", "verdict"),
-    [
-        ({}, None),
-        ({"rows": 512}, "overflow"),
-        ({"b": "*fp8e5"}, "unwidened mixed dot"),
-        ({"cast": ".to(tl.bfloat16)"}, "misses the native FP8 routine"),
-        ({"a_step": " * step"}, "an operand detours through UB"),
-        ({"a_rows": "(m * m % step)"}, "an access became a scalar loop"),
-    ],
-)
-def test_verdict(capsys, changes, verdict):
-    code = check([job(**changes)])
-    printed = capsys.readouterr().out
-    assert (code, "FAIL" in printed) == ((0, False) if verdict is None else (1, True)), printed
-    assert (verdict or "native FP8") in printed
+CASES = [
+    (job(), "native FP8"),
+    (job(rows=512), "overflow"),
+    (job(b="*fp8e5"), "unwidened mixed dot"),
+    (job(cast=".to(tl.bfloat16)"), "misses the native FP8 routine"),
+    (job(a_step=" * step"), "an operand detours through UB"),
+    (job(a_rows="(m * m % step)"), "an access became a scalar loop"),
+    (job() | {"bytes": True}, "its IR holds an FP8 type"),
+]
+
+
+def test_verdicts(capsys):
+    assert check([kernel for kernel, _ in CASES]) == 1
+    rows = capsys.readouterr().out.split("\nprobe")[1:]
+    for number, (row, (_, verdict)) in enumerate(zip(rows, CASES, strict=True)):
+        assert verdict in row and ("FAIL" in row) == (number > 0), row
+
+
+def test_the_910b_refuses_fp8(capsys):
+    assert check([job()], A910B) == 1
+    assert "does not compile" in capsys.readouterr().out

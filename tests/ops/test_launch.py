@@ -1,7 +1,9 @@
 """How a call reaches the device: its tiles, stream, memory and compilations."""
 
 import dataclasses
+import functools
 import itertools
+import types
 
 import pytest
 import torch
@@ -9,8 +11,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_fp8_ascend as fp8
 from tests import reference
-from tests.devices import DEVICE, ON_DOUBLE, needs_hardware
+from tests.blocks import FP4, block_call, grouped_call
+from tests.devices import DEVICE, ON_DOUBLE, needs_hardware, set_target
 from tests.inputs import BF16, E4M3, FP32, PAIRS, gemm_inputs, randn
+from tests.opinfos import DEEPSEEK, MX, NV
 from tests.reference import assert_matches
 from torch_fp8_ascend import targets
 from torch_fp8_ascend.targets import hopper
@@ -48,9 +52,54 @@ def test_every_tile_with_more_tiles_than_cores(monkeypatch, tile, promote, widen
         assert calls[0].tile == str(tile)
 
 
-@pytest.mark.parametrize("layout", ["k_contiguous", "row_contiguous", "odd_offset"])
-def test_allocates_only_its_output_and_never_syncs(monkeypatch, layout):
-    from torch_fp8_ascend.kernels import gemm
+BLOCK_TILES = TARGET.tiles(Needs(False, False, TARGET.descriptors, 2, False, span=128))
+
+
+@pytest.mark.parametrize("tile", BLOCK_TILES, ids=str)
+def test_every_block_tile_with_more_tiles_than_cores(monkeypatch, tile):
+    if DEVICE == "cpu":  # the one use of assembly is a move
+        from triton.runtime.interpreter import InterpreterBuilder
+
+        def move(builder, text, constraints, values, *rest):
+            return types.SimpleNamespace(get_result=values.__getitem__)
+
+        monkeypatch.setattr(InterpreterBuilder, "create_inline_asm", move)
+    set_target(monkeypatch, TARGET, cores=2, tiles=lambda needs: [tile])
+    m, n = 2 * tile.m + 5, 2 * tile.n + 7
+    call = *block_call(1, (m, n, 400), DEEPSEEK), randn(n), None, FP32
+    assert_matches(torch._scaled_mm(*call), reference.scaled_mm(*call))
+    call = grouped_call(1, "m", (3, m - 3), (m, n, 144), DEEPSEEK[::-1])
+    assert_matches(torch._scaled_grouped_mm(*call), reference.grouped_mm(*call))
+
+
+def plain_call(layout):
+    return "_scaled_mm", *gemm_inputs(24, 48, 80, layouts=(layout, layout)), randn(48), None, BF16
+
+
+CALLS = {
+    **{
+        x: functools.partial(plain_call, x)
+        for x in ("k_contiguous", "row_contiguous", "odd_offset")
+    },
+    "128-block": lambda: ("_scaled_mm", *block_call(1, (24, 48, 160), DEEPSEEK, reverse=True)),
+    "MX": lambda: ("_scaled_mm", *block_call(1, (24, 48, 160), MX, "pairs")),
+    "NVFP4": lambda: (
+        "_scaled_mm",
+        *block_call(1, (24, 48, 160), NV, "swizzled", (FP4, FP4)),
+        None,
+        None,
+        BF16,
+    ),
+    "grouped": lambda: (
+        "_scaled_grouped_mm",
+        *grouped_call(1, "m", (4, 20), (24, 48, 160), MX, "swizzled"),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_allocates_only_its_output_and_never_syncs(monkeypatch, name):
+    from torch_fp8_ascend.kernels import gemm, grouped
 
     class Seen(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
@@ -64,8 +113,9 @@ def test_allocates_only_its_output_and_never_syncs(monkeypatch, layout):
 
     ops = []
     monkeypatch.setattr(gemm, "scaled_mm_kernel", Kernel())
-    call = *gemm_inputs(24, 48, 80, layouts=(layout, layout)), randn(48), None, BF16
-    kernel = torch.library.get_kernel("aten::_scaled_mm", torch._C._dispatch_key_for_device(DEVICE))
+    monkeypatch.setattr(grouped, "grouped_mm_kernel", Kernel())
+    op, *call = CALLS[name]()
+    kernel = torch.library.get_kernel(f"aten::{op}", torch._C._dispatch_key_for_device(DEVICE))
     with Seen():
         kernel.call_boxed(torch._C._dispatch_keys(call[0]) & backend_only(), *call)
     assert ops == [torch.ops.aten.new_empty.default, "launch"]

@@ -23,7 +23,14 @@ from torch_fp8_ascend.targets.target import Target
 from torch_fp8_ascend.targets.trust import Check
 
 EAGER_OP: Path[GemmConfig] = Path("eager op")
-_FIXED = ("fx_graph_cache", "fx_graph_remote_cache", "max_autotune", "max_autotune_gemm")
+# What the caller's compilation may have asked for, and a check must not have.
+_OPTIONS: dict[str, Any] = {
+    **dict.fromkeys(("fx_graph_cache", "fx_graph_remote_cache", "cpp_wrapper", "freezing"), False),
+    **dict.fromkeys(("max_autotune", "max_autotune_gemm", "triton.cudagraphs"), False),
+    **dict.fromkeys(
+        ("joint_custom_pre_pass", "joint_custom_post_pass", "post_grad_custom_pre_pass")
+    ),
+}
 
 _thread = threading.local()
 
@@ -111,5 +118,5 @@ def _compile_and_run(
         mock.patch.object(GraphLowering, "save_output_code", None),
     ):
         traced = make_fx(graph, tracing_mode="fake")(*inputs)
-        compiled: Any = torch._inductor.compile(traced, inputs, dict.fromkeys(_FIXED, False))  # type: ignore[arg-type]
+        compiled: Any = torch._inductor.compile(traced, inputs, dict(_OPTIONS))  # type: ignore[arg-type]
         return compiled(*inputs)

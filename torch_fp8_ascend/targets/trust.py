@@ -1,5 +1,6 @@
 """Uses a path only once it has passed a known-answer test on this chip and this software."""
 
+import contextvars
 import functools
 import logging
 import uuid
@@ -73,8 +74,9 @@ def verdict(device: torch.device, check: Check) -> str:
                 "captured: make one warm-up call with the same shapes first"
             )
         # A new thread has none of the caller's modes, autocast, default device or compiler state.
+        # It does need the context, where Inductor keeps the settings that torch_npu has made.
         with ThreadPoolExecutor(1, CHECK_THREAD) as thread:
-            found = thread.submit(_run, device, check).result()
+            found = thread.submit(contextvars.copy_context().run, _run, device, check).result()
         _log.debug("self-check of %s: %s", check.key, found)
         verdicts.add({check.key: found})
     return verdicts.entries[check.key]
