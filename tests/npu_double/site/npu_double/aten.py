@@ -46,6 +46,18 @@ def on_host(tensor):
     return torch.empty(0, dtype=tensor.dtype, device="cpu").set_(shared, *view)
 
 
+def matmul_backward(grad, a, b, mask):
+    """torch_npu's derivative of matmul, which has no CPU kernel."""
+    left, right = a.unsqueeze(0) if a.dim() == 1 else a, b.unsqueeze(1) if b.dim() == 1 else b
+    batch = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    grad = grad.reshape(*batch, left.shape[-2], right.shape[-1])
+    grad_a, grad_b = (
+        (grad @ right.mT).sum_to_size(left.shape),
+        (left.mT @ grad).sum_to_size(right.shape),
+    )
+    return grad_a.view_as(a), grad_b.view_as(b)
+
+
 def run_on_host(op, *args, **kwargs):
     npu_double.vendor_ops.append(str(op))
     if op is aten._copy_from_and_resize.default:  # the last step of torch_npu's own CPU fallback
@@ -88,7 +100,8 @@ def run_on_host(op, *args, **kwargs):
         return result
 
     host_args, host_kwargs = tree_map(to_host, (args, kwargs))
-    return tree_map(to_device, op(*host_args, **host_kwargs))
+    kernel = matmul_backward if op is aten.matmul_backward.default else op
+    return tree_map(to_device, kernel(*host_args, **host_kwargs))
 
 
 def registered_ops(key):
