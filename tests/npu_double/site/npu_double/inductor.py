@@ -1,5 +1,7 @@
 """Lets torch_npu's Inductor backend run with no Triton-Ascend. Its generators are untouched."""
 
+import inspect
+
 import torch
 import torch.utils._triton
 from torch._inductor.runtime import triton_helpers
@@ -14,9 +16,21 @@ import npu_double
 torch.utils._triton.triton_hash_with_backend = lambda: "npu-double"
 triton_helpers.set_driver_to_gpu = npu_helpers.set_driver_to_gpu = lambda: None
 
-# The main generator tries its kernel on Triton-Ascend's front end, and gives way to the no-linear
-# one on any error. Here the trial passes; a kernel that cannot run fails when it is interpreted.
-NPUCachingAutotuner._triton_make_ttir = lambda self: None
+
+def trial_compile(self):
+    """The main generator tries its kernel on Triton's front end, and gives way on any error.
+
+    One error is known here. Any other kernel that cannot run fails when it is interpreted.
+    """
+    keeps_an_axis = any(
+        not axis.startswith("r") for axis in self.inductor_meta.get("axis_names", ())
+    )
+    is_flattened = "promote_to_tensor" in inspect.getsource(self.fn.fn)
+    if self.inductor_meta.get("dual_reduction") and keeps_an_axis and is_flattened:
+        raise ValueError("Cannot broadcast, rank mismatch: every axis was reduced, but one is kept")
+
+
+NPUCachingAutotuner._triton_make_ttir = trial_compile
 
 stock_run = NPUCachingAutotuner.run
 
