@@ -4,6 +4,7 @@ import _torch_fp8_ascend_startup as _startup
 
 _startup.import_torch()
 
+from torch_fp8_ascend import nn
 from torch_fp8_ascend import switch as _switch
 from torch_fp8_ascend.ops.gemv import bf16fp8bf16_fast_gemv, fp8fp8bf16_fast_gemv
 from torch_fp8_ascend.ops.quantize import dequantize, quantize, quantize_with_transpose
@@ -16,6 +17,7 @@ __all__ = [
     "disable",
     "enable",
     "fp8fp8bf16_fast_gemv",
+    "nn",
     "quantize",
     "quantize_with_transpose",
     "record",

@@ -1,0 +1,22 @@
+"""Both clients fall back to bf16 in silence, so the path matters as much as the error."""
+
+import re
+
+import pytest
+import torchao.quantization.quant_api
+
+
+@pytest.mark.parametrize(
+    ("script", "cases"),
+    [
+        ("torchao_inference.py", ["PerTensor", "PerRow"]),
+        ("comfy.py", ["e4m3", "e5m2 input", "MXFP8"]),
+    ],
+)
+def test_client(example, monkeypatch, script, cases):
+    api = torchao.quantization.quant_api  # the example's patch must not outlive this test
+    monkeypatch.setattr(api, "_check_hardware_support", api._check_hardware_support)
+    errors = dict(re.findall(r"(.+): (\S+)% from bf16; paths: \['triton'\]", example(script)))
+    assert list(errors) == cases
+    # Rounding to e4m3 adds 2.7% of noise to an operand, and to e5m2 twice that.
+    assert all(2 < float(error) < 7 for error in errors.values())

@@ -1,0 +1,1 @@
+"""Loads FP8 checkpoints, as their publishers wrote them."""

@@ -1,0 +1,198 @@
+"""A linear layer with FP8 weights, for inference."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.nn.functional import ScalingType
+
+from torch_fp8_ascend.nn import portable
+from torch_fp8_ascend.nn.scheme import FORMAT_KEY, Scheme, scale_shape
+from torch_fp8_ascend.ops.quantize import dequantize, quantize
+from torch_fp8_ascend.scaling.errors import ScaledMMError, check_dtype
+from torch_fp8_ascend.scaling.formats import WIDE_DTYPES
+from torch_fp8_ascend.scaling.quantization import recipe_name
+
+E4M3 = torch.float8_e4m3fn
+
+
+class Linear(torch.nn.Module):
+    """x @ (weight * weight_scale).T + bias, in x's dtype and with no gradient.
+
+    `activations` says how x reaches FP8: "dynamic" takes its scales from x, "static" uses
+    `input_scale`, and "weight_only" leaves x as it is. `dtype` is the bias's. A new layer holds
+    zeros until `load_state_dict` fills it; `convert` and `load_checkpoint` make filled ones.
+    """
+
+    # Buffers: libraries take the dtype of a model's first parameter for that of its inputs.
+    weight: torch.Tensor
+    weight_scale: torch.Tensor
+    input_scale: torch.Tensor | None
+    bias: torch.nn.Parameter | None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        recipe: str | ScalingType = "rowwise",
+        activations: str = "dynamic",
+    ) -> None:
+        super().__init__()
+        scheme = Scheme(recipe_name(recipe), activations)
+        self.in_features, self.out_features = in_features, out_features
+        self.recipe, self.activations = scheme.recipe, scheme.activations
+
+        def zeros(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+            raw = torch.uint8 if dtype.itemsize == 1 else dtype
+            return torch.zeros(shape, dtype=raw, device=device).view(dtype)
+
+        grid = scale_shape(self.recipe, out_features, in_features)
+        self.register_buffer("weight", zeros((out_features, in_features), E4M3))
+        self.register_buffer("weight_scale", zeros(grid, scheme.scale_dtype))
+        is_static = activations == "static"
+        self.register_buffer(
+            "input_scale", zeros((1, 1), scheme.scale_dtype) if is_static else None
+        )
+        offsets = torch.zeros(out_features, dtype=dtype, device=device)
+        self.register_parameter("bias", torch.nn.Parameter(offsets) if bias else None)
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}, {self._scheme()}"
+        )
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        check_dtype("x", x.dtype, WIDE_DTYPES)
+        if x.dim() == 0 or x.shape[-1] != self.in_features:
+            raise ScaledMMError(
+                f"x must have shape (..., {self.in_features}), but got {tuple(x.shape)}"
+            )
+        x, bias = x.detach(), None if self.bias is None else self.bias.detach()
+        if self.activations == "weight_only":
+            return self._weight_only(x, bias)
+        data, scale = self._quantize(x.reshape(-1, self.in_features))
+        out = torch._scaled_mm(
+            data,
+            self.weight.t(),
+            scale,
+            self.weight_scale.transpose(0, 1),
+            bias,
+            out_dtype=x.dtype,
+            # Block scales move the sum into fp32 at every block anyway.
+            use_fast_accum=self.recipe in ("tensorwise", "rowwise"),
+        )
+        return out.view(*x.shape[:-1], self.out_features)
+
+    def _weight_only(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        if x.dtype != torch.float32:
+            return torch.ops.fp8_ascend.weight_only_linear(x, self.weight, self.weight_scale, bias)
+        # The fused kernel multiplies in 16 bits, which would round x.
+        weight = dequantize(self.weight, self.weight_scale, x.dtype)
+        return F.linear(x, weight, None if bias is None else bias.float())
+
+    def _quantize(self, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        recipe = "1x128" if self.recipe == "128x128" else self.recipe
+        # Under torch.compile, older versions of torch answer True to is_exporting().
+        exporting = torch.compiler._is_exporting_flag
+        if self.input_scale is None:
+            return (portable.quantize if exporting else quantize)(rows, recipe, E4M3)
+        cast = portable.cast if exporting else torch.ops.fp8_ascend.cast
+        data = cast(rows, portable.as_float32(self.input_scale), E4M3)
+        if recipe == "rowwise" and not exporting:  # only our kernels take one scale beside these
+            return data, self.input_scale
+        scale = self.input_scale.expand(scale_shape(recipe, rows.shape[0], self.in_features))
+        return data, scale.contiguous() if exporting else scale
+
+    def _scheme(self) -> Scheme:
+        return Scheme(self.recipe, self.activations)
+
+    def _stored(self) -> dict[str, torch.Tensor]:
+        return dict(self.named_buffers(recurse=False, remove_duplicate=False))
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        """Moves the weight and its scales as bytes, which no change of dtype reaches."""
+        stored = self._stored()
+        self._buffers.update(dict.fromkeys(stored))
+        try:
+            super()._apply(fn, recurse)
+            stored = {name: _moved(tensor, fn) for name, tensor in stored.items()}
+        finally:
+            self._buffers.update(stored)
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[prefix + FORMAT_KEY] = self._scheme().to_record()
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        """Copies bytes. The stock method would cast a bf16 weight to FP8 with no scale."""
+        stored = self._stored()
+        given = {name: state_dict.pop(prefix + name, None) for name in (*stored, FORMAT_KEY)}
+        try:
+            self._check_saved(prefix, given)
+        except ScaledMMError as error:
+            error_msgs.append(str(error))
+            return
+        absent: list[str] = []
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, absent, unexpected_keys, error_msgs
+        )
+        loaded = {prefix + name for name, tensor in given.items() if tensor is not None}
+        missing_keys.extend(key for key in (*absent, prefix + FORMAT_KEY) if key not in loaded)
+        for name, own in stored.items():
+            if given[name] is None:
+                continue
+            if local_metadata.get("assign_to_params_buffers"):
+                self._buffers[name] = given[name].detach()
+            else:
+                _as_bytes(own).copy_(_as_bytes(given[name]))
+
+    def _check_saved(self, prefix: str, given: dict[str, Any]) -> None:
+        hint = "fp8.nn.load_checkpoint rebuilds the layers to match a file"
+        if (record := given[FORMAT_KEY]) is not None:
+            saved = Scheme.from_record(prefix + FORMAT_KEY, record)
+            if saved != self._scheme():
+                raise ScaledMMError(
+                    f"{prefix}weight was saved with {saved}, but the layer has "
+                    f"{self._scheme()}; {hint}"
+                )
+        for name, own in self._stored().items():
+            tensor = given[name]
+            if tensor is not None and (tensor.dtype, tensor.shape) != (own.dtype, own.shape):
+                raise ScaledMMError(
+                    f"{prefix}{name} must be {own.dtype} of shape {tuple(own.shape)}, but got "
+                    f"{tensor.dtype} of shape {tuple(tensor.shape)}; {hint}"
+                )
+
+
+def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(torch.uint8 if tensor.itemsize == 1 else torch.int32)
+
+
+def _moved(tensor: torch.Tensor, fn: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    raw = _as_bytes(tensor)
+    moved = fn(raw)
+    if moved.dtype != raw.dtype:  # Module.type casts integers too
+        moved = raw.to(moved.device)
+    if moved is raw:
+        return tensor
+    moved = moved.view(tensor.dtype)
+    if not torch._has_compatible_shallow_copy_type(tensor, moved):
+        return moved
+    tensor.data = moved  # in place, as for a parameter, so that tied layers stay tied
+    return tensor

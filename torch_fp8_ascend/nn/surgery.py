@@ -1,0 +1,59 @@
+"""Swaps the linear layers of a model in place."""
+
+from collections.abc import Iterator
+
+import torch
+
+from torch_fp8_ascend.nn.linear import Linear
+from torch_fp8_ascend.nn.scheme import Scheme
+
+# A model reaches a module by one name or by several.
+Names = list[str]
+
+
+def is_plain_linear(module: torch.nn.Module) -> bool:
+    """A subclass may compute something else, or have its weight read by its parent."""
+    return type(module) is torch.nn.Linear and type(module.weight) is torch.nn.Parameter
+
+
+def modules_with_names(model: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, Names]]:
+    names: dict[torch.nn.Module, Names] = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        names.setdefault(module, []).append(name)
+    return iter(names.items())
+
+
+def fp8_layer(
+    scheme: Scheme,
+    weight: torch.Tensor,
+    weight_scale: torch.Tensor,
+    input_scale: torch.Tensor | None,
+    bias: torch.nn.Parameter | None,
+) -> Linear:
+    n, k = weight.shape
+    layer = Linear(k, n, device="meta", recipe=scheme.recipe, activations=scheme.activations)
+    layer.weight, layer.weight_scale, layer.input_scale = weight, weight_scale, input_scale
+    layer.bias = bias
+    return layer
+
+
+def replace(model: torch.nn.Module, names: Names, layer: torch.nn.Module) -> None:
+    old = model.get_submodule(names[0])
+    layer.training = old.training
+    vars(layer).update(
+        {name: hooks for name, hooks in vars(old).items() if name.startswith("_forward_")}
+    )
+    if old is model:  # it has no parent to hold another object
+        model.__class__, model.__dict__ = type(layer), vars(layer)
+        return
+    for name in names:
+        model.set_submodule(name, layer)
+
+
+def close_fast_paths(model: torch.nn.Module) -> None:
+    """In eval mode PyTorch's encoder passes its layers' weights straight to a fused op."""
+    for module in model.modules():
+        is_encoder = isinstance(module, torch.nn.TransformerEncoder)
+        is_layer = isinstance(module, torch.nn.TransformerEncoderLayer)
+        if (is_encoder or is_layer) and any(isinstance(sub, Linear) for sub in module.modules()):
+            setattr(module, "use_nested_tensor" if is_encoder else "activation_relu_or_gelu", False)
