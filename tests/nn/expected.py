@@ -43,8 +43,11 @@ def dynamic_scales(x, recipe):
     for row in range(0, x.shape[0], height):
         for column in range(0, x.shape[1], width):
             block = np.s_[row : row + height, column : column + width]
-            scale = max(rounded(abs(x[block]).max() / 448, FP32), 2.0**-126)
-            scales[block] = 2.0 ** np.ceil(np.log2(scale)) if recipe == "1x32" else scale
+            amax = abs(x[block]).max()
+            if recipe == "1x32":  # the OCP rule
+                scales[block] = 2.0 ** (np.floor(np.log2(max(amax, 2.0**-119))) - 8)
+            else:
+                scales[block] = max(rounded(amax / 448, FP32), 2.0**-126)
     return scales
 
 
@@ -58,6 +61,8 @@ def linear(x, weight, weight_scale, bias, recipe, activations, input_scale=None)
     else:
         if activations == "static":
             a_scales = np.full_like(a, scale_values(input_scale).item())
+            if recipe == "1x32":
+                a_scales = 2.0 ** np.ceil(np.log2(a_scales))
         else:
             a_scales = dynamic_scales(a, "1x128" if recipe == "128x128" else recipe)
         codes = torch.tensor(rounded(rounded(a / a_scales, FP32), E4M3)).to(E4M3).to(x.device)

@@ -102,8 +102,10 @@ def test_every_way_to_name_it_and_to_make_the_model(tmp_path, capsys):
     assert "Loading: 100%" in capsys.readouterr().err
 
 
-def test_an_index_saved_on_windows(tmp_path):
+def test_json_as_other_tools_save_it(tmp_path):
     clean = snapshot(fp8.nn.load_checkpoint(on_meta(), deepseek(tmp_path)))
+    config = tmp_path / "config.json"
+    config.write_text(config.read_text().replace("128", "128.0"))
     for name, encoding in (INDEX, "utf-8-sig"), ("config.json", "utf-16"):
         (tmp_path / name).write_text((tmp_path / name).read_text() + "\r\n", encoding)
     assert snapshot(fp8.nn.load_checkpoint(on_meta(), tmp_path)) == clean
@@ -210,7 +212,7 @@ DAMAGE = {
     r"up.weight is FP8, but its scale is missing": changed({"up.weight_scale_inv": None}),
     r"down.weight is FP8, but its scale is missing": changed({"down.weight": torch.ones(K, N).to(E4M3)}, None),
     r"up.input_scale is missing": changed({}, DEEPSEEK | {"activation_scheme": "static"}),
-    r"up.input_scale must have one element": changed({"up.input_scale": scales(2)}),
+    r"up.input_scale must be one float": changed({"up.input_scale": scales(2)}),
     r"up.input_scale holds 0.0": changed({"up.input_scale": torch.zeros(1)}, None),
     r"up.weight_scale_inv holds nan": changed({"up.weight_scale_inv": torch.full((2, 2), torch.nan)}),
     r"both up.weight_scale and up.weight_scale_inv": changed({"up.weight_scale": scales(2, 2)}),

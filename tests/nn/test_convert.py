@@ -86,16 +86,13 @@ def test_pytorchs_encoder_calls_the_converted_layers():
     assert sum("_scaled_mm" in call.op for call in calls) == 2
 
 
-@pytest.mark.parametrize(
-    ("recipe", "scale"), [("rowwise", 7 / 448), ("tensorwise", 7 / 448), ("1x32", 2**-6)]
-)
-def test_calibration_covers_every_batch(recipe, scale):
+def test_calibration_covers_every_batch():
     def calibrate(layer):
         for largest in 3, -7, 5:
             layer(torch.linspace(0, largest, K).to(DEVICE, BF16))
 
-    layer = fp8.nn.convert(float_layer(), recipe, activations="static", calibrate=calibrate)
-    assert expected.scale_values(layer.input_scale).tolist() == [[scale]]
+    layer = fp8.nn.convert(float_layer(), activations="static", calibrate=calibrate)
+    assert layer.input_scale.tolist() == [[7 / 448]]
     assert not layer._forward_pre_hooks
 
 

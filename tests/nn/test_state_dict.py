@@ -109,8 +109,7 @@ def test_version_1_opens(tmp_path, recipe, code, activations):
         "weight_scale": (scale_dtype, scale_shape, scale),
     }
     if activations == "static":
-        quarter = bytes([125]) if recipe == "1x32" else struct.pack("<f", 0.25)
-        tensors["input_scale"] = scale_dtype, [1, 1], quarter
+        tensors["input_scale"] = "F32", [1, 1], struct.pack("<f", 0.25)
     header, body = {}, b""
     for name, (dtype, shape, data) in tensors.items():
         header[name] = {

@@ -44,9 +44,7 @@ def convert(
         warnings.warn("fp8.nn.convert found no torch.nn.Linear to convert", stacklevel=2)
         return model
     layers = [names[0] for group in groups for names in group]
-    input_scales = (
-        _input_scales(model, layers, scheme, calibrate) if activations == "static" else {}
-    )
+    input_scales = _input_scales(model, layers, calibrate) if activations == "static" else {}
 
     from tqdm import tqdm
 
@@ -88,7 +86,7 @@ def _choose(model: torch.nn.Module, filter_fn: Filter) -> list[list[Names]]:
 
 
 def _input_scales(
-    model: Model, layers: list[str], scheme: Scheme, calibrate: Callable[[Model], object] | None
+    model: Model, layers: list[str], calibrate: Callable[[Model], object] | None
 ) -> dict[str, torch.Tensor]:
     devices = {name: model.get_submodule(name).get_parameter("weight").device for name in layers}
     if calibrate is not None:
@@ -99,11 +97,10 @@ def _input_scales(
         raise ScaledMMError(
             "activations='static' needs calibrate, a function that runs the model on typical inputs"
         )
-    scales = {}
-    for name, amax in largest.items():
-        scale = portable.scale_for(amax.reshape(1, 1), scheme.recipe, E4M3)
-        scales[name] = scale.view(torch.uint8).to(devices[name]).view(scale.dtype)
-    return scales
+    return {
+        name: portable.scale_for(amax.reshape(1, 1), E4M3).to(devices[name])
+        for name, amax in largest.items()
+    }
 
 
 def _largest_inputs(

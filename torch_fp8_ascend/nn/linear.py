@@ -54,10 +54,8 @@ class Linear(torch.nn.Module):
         grid = scale_shape(self.recipe, out_features, in_features)
         self.register_buffer("weight", zeros((out_features, in_features), E4M3))
         self.register_buffer("weight_scale", zeros(grid, scheme.scale_dtype))
-        is_static = activations == "static"
-        self.register_buffer(
-            "input_scale", zeros((1, 1), scheme.scale_dtype) if is_static else None
-        )
+        input_scale = zeros((1, 1), torch.float32) if activations == "static" else None
+        self.register_buffer("input_scale", input_scale)
         offsets = torch.zeros(out_features, dtype=dtype, device=device)
         self.register_parameter("bias", torch.nn.Parameter(offsets) if bias else None)
 
@@ -103,11 +101,15 @@ class Linear(torch.nn.Module):
         if self.input_scale is None:
             return (portable.quantize if exporting else quantize)(rows, recipe, E4M3)
         cast = portable.cast if exporting else torch.ops.fp8_ascend.cast
-        data = cast(rows, portable.as_float32(self.input_scale), E4M3)
-        if recipe == "rowwise" and not exporting:  # only our kernels take one scale beside these
-            return data, self.input_scale
-        scale = self.input_scale.expand(scale_shape(recipe, rows.shape[0], self.in_features))
-        return data, scale.contiguous() if exporting else scale
+        divisor = scale = self.input_scale
+        if recipe == "1x32":
+            divisor, scale = portable.rounded_up_to_e8m0(scale)
+        data = cast(rows, divisor, E4M3)
+        # Our kernels take one scale beside rowwise ones, but torch-mlir does not.
+        if recipe == "tensorwise" or (recipe == "rowwise" and not exporting):
+            return data, scale
+        scale = scale.expand(rows.shape[0], *self.weight_scale.shape[1:])
+        return data, (scale.contiguous() if exporting else scale).view(self.weight_scale.dtype)
 
     def _scheme(self) -> Scheme:
         return Scheme(self.recipe, self.activations)

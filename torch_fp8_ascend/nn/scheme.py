@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
+from torch_fp8_ascend.scaling import quantization
 from torch_fp8_ascend.scaling.errors import ScaledMMError, one_of
-from torch_fp8_ascend.scaling.sizes import cdiv
+from torch_fp8_ascend.scaling.recipes import Recipe
 
 FORMAT_KEY = "fp8_format"
 FORMAT_VERSION = 1
@@ -31,7 +32,7 @@ class Scheme:
 
     @property
     def scale_dtype(self) -> torch.dtype:
-        return torch.float8_e8m0fnu if self.recipe == "1x32" else torch.float32
+        return Recipe(self.recipe).scale_dtype
 
     def to_record(self) -> torch.Tensor:
         """A tensor, since safetensors keeps nothing else of a `state_dict`."""
@@ -54,11 +55,4 @@ class Scheme:
 
 
 def scale_shape(recipe: str, rows: int, k: int) -> tuple[int, ...]:
-    """The stored shape of the scales of a (rows, K) matrix."""
-    return {
-        "tensorwise": (1, 1),
-        "rowwise": (rows, 1),
-        "1x128": (rows, cdiv(k, 128)),
-        "128x128": (cdiv(rows, 128), cdiv(k, 128)),
-        "1x32": (rows, cdiv(k, 64), 2),
-    }[recipe]
+    return quantization.scale_shape((rows, k), Recipe(recipe))

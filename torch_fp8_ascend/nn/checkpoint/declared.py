@@ -70,7 +70,7 @@ class Declarations:
         if method == "fp8":
             blocks = _known(config, "weight_block_size", ([128, 128], [1, 128], None))
             scheme = _known(config, "activation_scheme", ("dynamic", "static", None))
-            self._default = Declared(blocks and f"{blocks[0]}x{blocks[1]}", scheme)
+            self._default = Declared(blocks and ("1x128" if blocks[0] == 1 else "128x128"), scheme)
             return
         # Rotated weights need their inputs rotated too.
         _known(config, "transform_config", (None, {}))

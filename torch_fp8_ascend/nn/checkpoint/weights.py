@@ -42,8 +42,7 @@ class Fp8Weight:
     def read_input_scale(self) -> torch.Tensor | None:
         if self.input_scale is None:
             return None
-        scale = _read_scale(self.input_scale, may_be_zero=False)
-        return scale.to(self.scheme.scale_dtype).reshape(1, 1)
+        return _read_scale(self.input_scale, may_be_zero=False).float().reshape(1, 1)
 
 
 def describe_weight(
@@ -64,9 +63,12 @@ def describe_weight(
     if recipe == "tensorwise" and declared.per_token:
         recipe = "rowwise"  # the same scale for each row, so that inputs get one for each token
 
-    if input_scale is not None and math.prod(input_scale.shape) != 1:
+    if input_scale is not None and (
+        math.prod(input_scale.shape) != 1 or input_scale.dtype not in FLOAT_CODES
+    ):
         raise CheckpointError(
-            f"{input_scale.name} must have one element, but has shape {input_scale.shape}"
+            f"{input_scale.name} must be one float, "
+            f"but is {input_scale.dtype} of shape {input_scale.shape}"
         )
     # ComfyUI's older files hold a scale_input of 1 where none was calibrated.
     if input_scale and input_scale.name.endswith("scale_input") and input_scale.read().float() == 1:
@@ -76,8 +78,6 @@ def describe_weight(
         input_scale = None
     elif input_scale is None:
         raise CheckpointError(f"activations are static, but {stem}input_scale is missing")
-    elif (input_scale.dtype in _E8M0_CODES) != (recipe == "1x32"):
-        raise CheckpointError(f"{input_scale.name} cannot be {input_scale.dtype} with {recipe}")
     return Fp8Weight(Scheme(recipe, activations), data, scale, input_scale)
 
 
