@@ -9,12 +9,16 @@ from torch.nn.functional import ScalingType
 
 from torch_fp8_ascend.nn import portable
 from torch_fp8_ascend.nn.scheme import FORMAT_KEY, Scheme, scale_shape
+from torch_fp8_ascend.ops.library import define
 from torch_fp8_ascend.ops.quantize import dequantize, quantize
 from torch_fp8_ascend.scaling.errors import ScaledMMError, check_dtype
 from torch_fp8_ascend.scaling.formats import WIDE_DTYPES
 from torch_fp8_ascend.scaling.quantization import recipe_name
 
 E4M3 = torch.float8_e4m3fn
+
+# An op, which Inductor leaves whole: its own kernels cannot write e8m0.
+define("to_e8m0(Tensor scale) -> (Tensor, Tensor)", *[portable.rounded_up_to_e8m0] * 2)
 
 
 class Linear(torch.nn.Module):
@@ -103,13 +107,14 @@ class Linear(torch.nn.Module):
         cast = portable.cast if exporting else torch.ops.fp8_ascend.cast
         divisor = scale = self.input_scale
         if recipe == "1x32":
-            divisor, scale = portable.rounded_up_to_e8m0(scale)
+            round_up = portable.rounded_up_to_e8m0 if exporting else torch.ops.fp8_ascend.to_e8m0
+            divisor, scale = round_up(scale)
         data = cast(rows, divisor, E4M3)
         # Our kernels take one scale beside rowwise ones, but torch-mlir does not.
         if recipe == "tensorwise" or (recipe == "rowwise" and not exporting):
             return data, scale
         scale = scale.expand(rows.shape[0], *self.weight_scale.shape[1:])
-        return data, (scale.contiguous() if exporting else scale).view(self.weight_scale.dtype)
+        return data, scale.contiguous() if exporting else scale
 
     def _scheme(self) -> Scheme:
         return Scheme(self.recipe, self.activations)

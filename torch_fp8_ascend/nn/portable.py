@@ -42,9 +42,9 @@ def scale_for(amax: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def rounded_up_to_e8m0(scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The power of two in fp32, and its code. By shifts, since not every NPU can cast e8m0."""
+    """One scale in fp32, and as an MX pair. By shifts, since not every NPU can cast e8m0."""
     codes = (scale.view(torch.int32) + (2**_MANTISSA_BITS - 1)) >> _MANTISSA_BITS
-    return _power_of_two(codes), codes.to(torch.uint8)
+    return _power_of_two(codes), codes.to(torch.uint8).repeat(1, 1, 2).view(E8M0)
 
 
 def _power_of_two(codes: torch.Tensor) -> torch.Tensor:
