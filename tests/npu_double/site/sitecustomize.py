@@ -13,6 +13,7 @@ after_import = runpy.run_path(str(ROOT / "_torch_fp8_ascend_startup.py"))["after
 
 for watched, part in {
     "torch_npu": "npu_double.aten",
+    "npu_double.aten": "npu_double.collectives",
     "triton": "npu_double.kernels",
     "torch_npu._inductor": "npu_double.inductor",
 }.items():
