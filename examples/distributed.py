@@ -44,6 +44,9 @@ def step(model: nn.Module, batches: torch.Tensor, grad: torch.Tensor) -> list[to
 def fsdp(model: nn.Module, mesh: DeviceMesh) -> nn.Module:
     sharded = fp8_model(model, fp8_all_gather=True)
     fully_shard(sharded, mesh=mesh)
+    sharded.get_submodule("1").register_forward_pre_hook(
+        lambda layer, _: print(f"gathered a {type(layer.weight).__name__}")
+    )
     return sharded
 
 

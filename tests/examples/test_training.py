@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import torch_fp8_ascend as fp8
-from tests.processes import ROOT, run
+from tests.processes import DOUBLE, ROOT, run
 
 SMALL = "--steps", 3, "--width", 32, "--depth", 1, "--length", 16, "--batch", 2
 # Four layers, each with a forward GEMM and two backward ones, of which gw_hp keeps one in bf16.
@@ -43,10 +43,14 @@ def test_compiled_training_follows_eager(tmp_path, example):
 
 
 @pytest.mark.host
-def test_two_gloo_ranks_match_one_process():
-    torchrun = sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
-    on_cpu = {"CUDA_VISIBLE_DEVICES": "", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
-    done = run(*torchrun, ROOT / "examples" / "distributed.py", TRITON_INTERPRET="1", **on_cpu)
+@pytest.mark.parametrize("python", [sys.executable, DOUBLE], ids=["cpu", "npu"])
+def test_two_gloo_ranks_match_one_process(python):
+    torchrun = python, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
+    hidden = {"CUDA_VISIBLE_DEVICES": ""}
+    if python is not DOUBLE:
+        hidden["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+    done = run(*torchrun, ROOT / "examples" / "distributed.py", TRITON_INTERPRET="1", **hidden)
     assert done.returncode == 0, done.stdout + done.stderr[-3000:]
+    assert done.stdout.count("gathered a Float8TrainingTensor") == 2
     errors = re.findall(r"off by (\S+); paths: {'triton': 6}", done.stdout)
     assert len(errors) == 4 and all(float(error) < 1e-5 for error in errors)

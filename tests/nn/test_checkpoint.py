@@ -73,7 +73,7 @@ def test_styles_load_bit_for_bit(tmp_path, style):
     recipe, activations, config, companions = STYLES[style]
     state = tensors(companions, E5M2 if style == "comfy" else E4M3)
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*the model lacks")
+        warnings.filterwarnings("error", ".*(the model lacks|scales missing)")
         model = fp8.nn.load_checkpoint(on_meta(), write(tmp_path, state, config)).to(DEVICE)
     assert (model.up.recipe, model.up.activations) == (recipe, activations)
     assert type(model.down) is nn.Linear and model.lm_head.weight is model.embed.weight
@@ -149,6 +149,21 @@ def test_tensors_that_play_no_part_get_a_warning(tmp_path):
         UserWarning, match="the model lacks: (draft.weight, up.k_scale|up.k_scale, draft.weight)$"
     ):
         fp8.nn.load_checkpoint(on_meta(), write(tmp_path, tensors(spare)))
+
+
+def test_scaled_weights_that_lost_every_scale_get_a_warning(tmp_path):
+    weight = torch.linspace(-448, 1, N * K).view(N, K).to(E4M3)
+    with pytest.warns(UserWarning, match="are the scales missing"):
+        fp8.nn.load_checkpoint(on_meta(), write(tmp_path, tensors({"up.weight": weight})))
+
+
+def test_a_module_with_scales_of_its_own_gets_the_tensors_as_they_are(tmp_path):
+    state = {"weight": torch.randn(N, K).to(E4M3), "weight_scale": scales(N, 1)}
+    module = nn.Module()
+    for name, tensor in state.items():
+        module.register_buffer(name, torch.zeros_like(tensor))
+    fp8.nn.load_checkpoint(module, write(tmp_path, state))
+    assert snapshot(module) == {name: raw(tensor) for name, tensor in state.items()}
 
 
 class WithTable(LanguageModel):

@@ -48,7 +48,7 @@ def _read(match: Match) -> Staged:
     scale = plain = None
     for place, weight in match.places:
         if weight is not None and scale is None:
-            scale = weight.read_scale()
+            scale = weight.read_scale(data)
         if weight is not None and place.is_linear_weight:
             tensors: Any = data, scale, weight.read_input_scale(), None
             staged.append((place, surgery.fp8_layer(weight.scheme, *tensors)))

@@ -9,7 +9,7 @@ import torch
 
 from torch_fp8_ascend.nn import surgery
 from torch_fp8_ascend.nn.checkpoint import weights
-from torch_fp8_ascend.nn.checkpoint.declared import COMFY_MARKER, Declarations
+from torch_fp8_ascend.nn.checkpoint.declared import COMFY_MARKER, WEIGHT_SCALES, Declarations
 from torch_fp8_ascend.nn.checkpoint.files import (
     FLOAT_CODES,
     FP8_CODES,
@@ -129,6 +129,8 @@ def _fp8_weight(
     entries: dict[str, Entry], key: str, place: Place, declarations: Declarations
 ) -> Fp8Weight | None:
     entry, stem = entries[key], key.removesuffix("weight")
+    if not place.is_linear_weight and any(hasattr(place.module, name) for name in WEIGHT_SCALES):
+        return None  # the module applies its scales itself
     if key.rpartition(".")[2] != "weight":
         if entry.dtype in FP8_CODES and any(
             key + end in entries for end in ("_scale", "_scale_inv")

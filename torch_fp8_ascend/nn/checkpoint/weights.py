@@ -1,6 +1,7 @@
 """Reads one FP8 weight with its scales, under any publisher's names and shapes."""
 
 import math
+import warnings
 from dataclasses import dataclass
 
 import torch
@@ -17,6 +18,7 @@ ZERO_POINTS = ("weight_zero_point", "input_zero_point")
 # The scales of attention's caches lie under its projections, and play no part in them.
 CACHE_SCALES = ("k_scale", "v_scale", "output_scale")
 COMPANIONS = (*WEIGHT_SCALES, *INPUT_SCALES, *ZERO_POINTS, FORMAT_KEY, COMFY_SETTINGS)
+_LARGEST_CODES = {"F8_E4M3": 0x7E, "F8_E5M2": 0x7B}
 _E8M0_CODES = ("F8_E8M0", "U8")
 
 
@@ -27,10 +29,16 @@ class Fp8Weight:
     scale: Entry | None
     input_scale: Entry | None
 
-    def read_scale(self) -> torch.Tensor:
+    def read_scale(self, data: torch.Tensor) -> torch.Tensor:
         rows, k = _as_matrix(self.data.shape)
         shape = scale_shape(self.scheme.recipe, rows, k)
         if self.scale is None:
+            if data.numel() and _largest_code(data) >= _LARGEST_CODES[self.data.dtype]:
+                warnings.warn(
+                    f"{self.data.path} has no scales, so they are taken to be 1. But its weights "
+                    f"reach FP8's largest value, as scaled ones do: are the scales missing?",
+                    stacklevel=1,
+                )
             return torch.ones(shape, device="cpu")
         scale = _read_scale(self.scale, may_be_zero=True)
         if self.scheme.recipe == "1x32":
@@ -95,6 +103,11 @@ def _one(entries: dict[str, Entry], stem: str, names: tuple[str, ...]) -> Entry 
     if len(found) > 1:
         raise CheckpointError(f"both {found[0].name} and {found[1].name} claim to be the scale")
     return found[0] if found else None
+
+
+def _largest_code(data: torch.Tensor) -> int:
+    """Of either sign, with no temporary of the weight's size."""
+    return max(int(data.view(torch.int8).max()), int(data.view(torch.uint8).max()) - 0x80)
 
 
 def _as_matrix(shape: tuple[int, ...]) -> tuple[int, int]:
