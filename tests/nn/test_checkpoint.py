@@ -183,7 +183,9 @@ def test_a_meta_buffer_that_no_file_holds(tmp_path):
             self.table.copy_(torch.arange(3.0))
             self.norm.bias.fill_(9)
 
-    model = fp8.nn.load_checkpoint(on_meta(Resettable), tmp_path)
+    model = on_meta(Resettable)
+    with torch.inference_mode():
+        fp8.nn.load_checkpoint(model, tmp_path)
     assert model.table.tolist() == [0, 1, 2] and not model.norm.bias.any()
 
 

@@ -38,7 +38,8 @@ def cast(x: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> torch.Tens
 
 
 def scale_for(amax: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return (amax / FP8_MAX[dtype]).clamp(min=SMALLEST_SCALE)
+    # CUDA would multiply by the reciprocal of a Python number, which rounds differently.
+    return (amax / amax.new_full((), FP8_MAX[dtype])).clamp(min=SMALLEST_SCALE)
 
 
 def rounded_up_to_e8m0(scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

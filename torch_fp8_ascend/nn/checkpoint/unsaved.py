@@ -18,8 +18,9 @@ def rebuild_buffers(model: torch.nn.Module) -> list[tuple[torch.nn.Module, str, 
         }
         if not unsaved:
             continue
-        twin = copy.deepcopy(module)
+        # Inference tensors would not count the writes to them.
         with torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
+            twin = copy.deepcopy(module)
             blanks = {name: torch.empty_like(x, device="cpu") for name, x in unsaved.items()}
             twin._buffers.update(blanks)
             _initialise(model, path, twin)
