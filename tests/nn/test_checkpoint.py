@@ -189,6 +189,18 @@ def test_a_meta_buffer_that_no_file_holds(tmp_path):
     assert model.table.tolist() == [0, 1, 2] and not model.norm.bias.any()
 
 
+def test_a_meta_buffer_that_only_the_parent_can_fill(tmp_path):
+    """As Gemma's embedding scale: the reset_parameters that its module inherits ignores it."""
+
+    class Parent(LanguageModel):
+        def _init_weights(self, module):
+            module.factor.fill_(7)
+
+    model = on_meta(Parent)
+    model.embed.register_buffer("factor", torch.empty((), device="meta"), persistent=False)
+    assert fp8.nn.load_checkpoint(model, deepseek(tmp_path)).embed.factor == 7
+
+
 def changed(changes, config=DEEPSEEK, metadata=None):
     def damage(folder):
         (folder / "config.json").unlink()

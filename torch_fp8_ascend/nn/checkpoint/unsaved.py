@@ -37,10 +37,9 @@ def rebuild_buffers(model: torch.nn.Module) -> list[tuple[torch.nn.Module, str, 
 
 
 def _initialise(model: torch.nn.Module, path: str, twin: torch.nn.Module) -> None:
-    """By PyTorch's convention for meta modules, or else by that of transformers."""
+    """By PyTorch's convention for meta modules, and then by that of transformers."""
     if callable(reset := getattr(twin, "reset_parameters", None)):
         reset()
-        return
     parts = path.split(".")
     for depth in range(len(parts), -1, -1):
         owner = model.get_submodule(".".join(parts[:depth]))
