@@ -124,3 +124,14 @@ def test_version_1_opens(tmp_path, recipe, code, activations):
     layer = fp8.nn.load_checkpoint(torch.nn.Linear(2, 2, device=DEVICE), path)
     assert (layer.recipe, layer.activations) == (recipe, activations)
     assert layer(torch.tensor([1.75, 3.5]).to(DEVICE, BF16)).tolist() == answer
+
+
+@pytest.mark.double
+def test_a_device_that_cannot_copy_fp8(tmp_path, monkeypatch):
+    monkeypatch.setattr("npu_double.faults", {"no-fp8-ops"})
+    saved = fp8_layer("1x32", "static", device="cpu")
+    save_file(saved.state_dict(), tmp_path / "layer.safetensors")
+    loaded = fp8.nn.load_checkpoint(float_layer(), tmp_path)
+    copied = fp8.nn.Linear(K, N, dtype=BF16, recipe="1x32", activations="static").to(DEVICE)
+    copied.load_state_dict(loaded.state_dict())
+    assert snapshot(copied.cpu()) == snapshot(saved)
