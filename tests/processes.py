@@ -11,7 +11,8 @@ DOUBLE = ROOT / "tests" / "npu_double" / "run"
 
 
 def run(*command, cwd=None, **variables):
-    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"} | variables
+    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
+    environment |= {"NPU_DOUBLE_CORES": "2"} | variables  # a self-check has more tiles than cores
     return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
 
 

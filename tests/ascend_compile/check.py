@@ -13,6 +13,7 @@ from pathlib import Path
 from tests.ascend_compile.rig import A910B, A950, CAPACITY, WORKERS, compile_all, faults
 from tests.processes import DOUBLE, ROOT, run
 
+CORES = {A950: "36", A910B: "20"}
 # Each share is collected by a process of its own.
 SHARES = (
     (A950, "gemm", "eager_op", "grouped"),
@@ -26,7 +27,7 @@ def shipped_jobs(share):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "jobs.json")
         command = DOUBLE, "-m", "tests.ascend_compile.collect", path, *families
-        done = run(*command, cwd=ROOT, NPU_DOUBLE_SOC=chip)
+        done = run(*command, cwd=ROOT, NPU_DOUBLE_SOC=chip, NPU_DOUBLE_CORES=CORES[chip])
         if done.returncode:
             sys.exit(f"could not collect the kernels:\n{done.stderr}")
         return json.loads(path.read_text())

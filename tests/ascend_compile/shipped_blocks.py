@@ -26,6 +26,7 @@ def block_variants():
         "128x128 by 1x128, mixed": ((DEEPSEEK[::-1], "plain", MIXED), FP32),
         "128x128 by 128x128, fp8 out": ((("128x128",) * 2, "padded", (E5M2,) * 2), E4M3),
         "MX pairs": ((MX, "pairs"), BF16),
+        "MX swizzled": ((MX, "swizzled"), FP32),
         "MX swizzled, mixed": ((MX, "swizzled", MIXED), FP32),
         "MXFP4": ((MX, "plain", (FP4, FP4)), FP16),
         "NVFP4": ((NV, "swizzled", (FP4, FP4)), FP32),

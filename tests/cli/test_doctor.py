@@ -27,7 +27,7 @@ def statuses(found):
 
 
 def test_the_double_gives_the_950s_own_results():
-    done = run(DOUBLE, *DOCTOR, NPU_DOUBLE_CORES="2")
+    done = run(DOUBLE, *DOCTOR)
     table = done.stdout[done.stdout.index("probe  ") :].splitlines(keepends=True)
     assert_expected_inline("".join(line for line in table if not line.startswith(" ")), """""")
     assert done.returncode == 0 and "DT_INT8" in done.stdout and "Ascend950PR_9599" in done.stdout
@@ -44,9 +44,7 @@ def test_the_double_gives_the_950s_own_results():
 )
 def test_a_failure_is_one_row_with_advice(fault, expected, advice):
     limit = ["--timeout", "8"] * (fault == "hang")
-    found = report(
-        *limit, "--only", "environment", "e4m3 copy", NPU_DOUBLE_FAULTS=fault, NPU_DOUBLE_CORES="2"
-    )
+    found = report(*limit, "--only", "environment", "e4m3 copy", NPU_DOUBLE_FAULTS=fault)
     assert statuses(found) == expected and found["ok"] == (expected[1][1] == "ok")
     assert advice in " ".join(found["advice"])
 

@@ -11,9 +11,9 @@ from torchao.quantization import Float8Tensor, PerRow, PerTensor
 from torchao.quantization.quantize_.workflows import QuantizeTensorToFloat8Kwargs
 
 from tests import reference
-from tests.compiling import compiled, count_launches
+from tests.compiling import compiled, count_launches, run_compiled
 from tests.devices import DEVICE, launches
-from tests.inputs import BF16, gemm_inputs, randn
+from tests.inputs import BF16, E4M3, gemm_inputs, randn
 from tests.reference import assert_same_bits, values
 
 
@@ -65,3 +65,19 @@ def test_training_matches_eager_in_no_more_launches(monkeypatch, recipe):
     torch.testing.assert_close(fused, eager, rtol=2**-7, atol=2**-7)
     monkeypatch.setenv("TORCH_FP8_ASCEND_FUSION", "0")
     assert 3 < count <= step(compiled)[1]
+
+
+def test_mx_operands_that_the_graph_itself_quantises():
+    from torchao.prototype.mx_formats.mx_tensor import ScaleCalculationMode, to_mx
+    from torchao.prototype.mx_formats.utils import to_blocked
+
+    def layer(x, w):
+        (scale_a, a), (scale_b, b) = (
+            to_mx(tensor, E4M3, 32, ScaleCalculationMode.RCEIL) for tensor in (x, w)
+        )
+        return torch._scaled_mm(a, b.t(), to_blocked(scale_a), to_blocked(scale_b), out_dtype=BF16)
+
+    call = randn(32, 128), randn(48, 128)
+    result, ran = run_compiled(layer, *call)
+    reference.assert_same_bits(result, layer(*call))
+    assert ran[-1] == "template"

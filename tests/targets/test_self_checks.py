@@ -160,6 +160,16 @@ def test_casts_and_division(faults, fault, path):
 
 
 @on_double
+def test_a_users_own_cast_compiles_where_triton_refuses_fp8(faults):
+    def layer(x, *weights):
+        return recipes.linear(recipes.multiply(x, True), *weights)
+
+    faults.add("no-fp8-kernels")
+    call = randn(5, 64), randn(48, 64, dtype=E4M3), scale(1, 48)
+    reference.assert_same_bits(run("compiled", layer, *call)[0], layer(*call))
+
+
+@on_double
 def test_with_no_kernel_at_all(faults):
     faults.update(["no-kernels", "vendor"])
     result, note, (_,) = run("eager", torch._scaled_mm, *(call := plain_call()))

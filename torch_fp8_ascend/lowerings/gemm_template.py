@@ -94,10 +94,11 @@ def _macros(
         factors = [] if blocked else [scale_a]
         # Past K, a padding zero could have become NaN. A lone row is quantised once, then repeated.
         values = f"tl.where(k < K, {side_a.value(sources.a.args[0])}, 0.0)"
-        values = (
-            f"tl.broadcast_to(saturate({values}, {FP8_MAX[sources.a.dtype]}), (BLOCK_M, BLOCK_K))"
-        )
-        side_a.line(f"x = {to_fp8(values, sources.a.dtype, as_bytes)}")
+        values = f"saturate({values}, {FP8_MAX[sources.a.dtype]})"
+        if as_bytes:
+            values = f"decode({to_fp8(values, sources.a.dtype, as_bytes)}, FORMAT_A)"
+        values = f"tl.broadcast_to({values}, (BLOCK_M, BLOCK_K))"
+        side_a.line(f"x = {values if as_bytes else to_fp8(values, sources.a.dtype, as_bytes)}")
         macros["a_block"] = side_a.take()
     else:
         side_a = Emitter(names, Block("m[:, None]", "M", "BLOCK_M", ""), "a")

@@ -9,7 +9,7 @@ import torch
 from torch._inductor import config
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from torch_fp8_ascend.kernels.config import GemmConfig
+from torch_fp8_ascend.kernels.config import GemmConfig, RowConfig
 from torch_fp8_ascend.lowerings import epilogues, template_check
 from torch_fp8_ascend.ops.schemas import BINDERS
 from torch_fp8_ascend.scaling.call import Call
@@ -19,7 +19,7 @@ from torch_fp8_ascend.scaling.layouts import is_k_contiguous
 from torch_fp8_ascend.scaling.sizes import contiguous_dim, holds
 from torch_fp8_ascend.targets import trust
 from torch_fp8_ascend.targets.paths import Path, Request, every_gemm_path, gemm_paths, settings
-from torch_fp8_ascend.targets.plan import Memory
+from torch_fp8_ascend.targets.plan import Memory, plan_rows
 from torch_fp8_ascend.targets.target import DECODE_ROWS, Target
 
 # One kernel serves every value of a dynamic M, so it is never tiled as if M were always tiny.
@@ -81,9 +81,11 @@ def choose(target: Target, device: torch.device, request: Request) -> Path[GemmC
     paths = gemm_paths(target, device, request, chosen)
     if paths[0].kind != "triton":
         return Path("eager op", reason=paths[0].reason)
-    # Inductor names the type of a template's output, so software cannot encode that one.
-    in_software = request.gemm.out_dtype in FP8_DTYPES
-    paths = [x for x in paths if x.config and not (in_software and x.config.multiply == "bytes")]
+    # Inductor names the type of a template's output, so software cannot encode that one. And a
+    # 950's compiler crashes on a GEMM that both encodes and decodes.
+    encodes_a = request.memory.a_computed and target.fp8 != "bytes"
+    refused = "bytes" if request.gemm.out_dtype in FP8_DTYPES or encodes_a else None
+    paths = [path for path in paths if path.config and path.config.multiply != refused]
     paths.append(
         Path("unfused" if request.memory.a_computed else "eager op", reason="no template serves it")
     )
@@ -114,15 +116,19 @@ def quantizer_target(target: Target, device: torch.device, operand: Operand) -> 
     chosen = settings()
     if chosen.force == "torch":
         return None
-    target = dataclasses.replace(target, fp8="bytes") if chosen.force == "bytes" else target
-    if template_check.path_under_test():
-        return target
-    check = template_check.quantizer(target, device, operand.recipe, operand.dtype)
-    paths: list[Path[GemmConfig]] = [Path("triton"), Path("unfused")]
-    path = trust.first_trusted(
-        target, device, "a compiled cast", paths, lambda _: check, chosen.strict
-    )
-    return target if path.kind == "triton" else None
+    if under_test := template_check.quantizer_under_test():
+        return under_test
+    in_software = target.fp8 == "bytes" or chosen.force == "bytes"
+    rungs = [dataclasses.replace(target, fp8="bytes")]
+    rungs = rungs if in_software else [target, *rungs]
+    offered = {Path("triton", plan_rows(rung, None, False)): rung for rung in rungs}
+
+    def check_for(path: Path[RowConfig]) -> trust.Check:
+        return template_check.quantizer(offered[path], device, operand.recipe, operand.dtype)
+
+    paths = [*offered, Path("unfused")]
+    path = trust.first_trusted(target, device, "a compiled cast", paths, check_for, chosen.strict)
+    return offered.get(path)
 
 
 def _is_k_contiguous(data: torch.Tensor, operand: Operand) -> bool:

@@ -40,6 +40,10 @@ def path_under_test() -> Path[GemmConfig] | None:
     return getattr(_thread, "path", None)
 
 
+def quantizer_under_test() -> Target | None:
+    return getattr(_thread, "quantizer", None)
+
+
 def gemm(target: Target, device: torch.device, request: Request, path: Path[GemmConfig]) -> Check:
     probe = gemm_check.probe_for(target, request, path)
     operand = probe.gemm.a
@@ -82,6 +86,7 @@ def quantizer(target: Target, device: torch.device, recipe: Recipe, dtype: torch
 
     def run() -> str | None:
         x = conversion_check.hard_values(conversion, 4 * target.vector.programs + 1)
+        _thread.quantizer = target
         results = _compile_and_run(EAGER_OP, graph, [x], device)
         return conversion_check.mismatch(results, plain_quantize.quantize(x, recipe, dtype))
 

@@ -37,6 +37,8 @@ def _block_tiles(needs: Needs, k: int) -> list[Tile]:
     """Each step's product passes through UB to be scaled, and the sum stays there beside it."""
     shapes = [(m, n) for m, n in _SHAPES if n <= 128]
     shapes = [(m, n) for m, n in shapes if m == DECODE_ROWS] if needs.prologue_rows else shapes
+    if needs.span == 32:  # swizzled scales take as much UB again as the sum
+        shapes = [(m, n) for m, n in shapes if m <= 64]
     if needs.widen and needs.span < 128:  # these hold several more tiles of temporaries
         shapes = [(16, 64), (64, 64)]
     tiles = []

@@ -15,6 +15,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 import triton.language as tl
+from triton._utils import type_canonicalisation_dict
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
@@ -175,5 +176,6 @@ def make_exact() -> None:
     interpreter.ReduceOps.apply_impl = lambda self, inputs: _reduce(stock_reduce, self, inputs)
     for name, op in _LIBDEVICE.items():
         setattr(libdevice, name, functools.partial(_libdevice_call, op))
+    type_canonicalisation_dict["float8_e8m0fnu"] = "u8"  # as Inductor's signatures have it
     _wrap_launches()
     _skip_idle_work()
