@@ -74,3 +74,4 @@ bench: setup
 	$(PY) -m benchmarks.linear
 	$(PY) -m benchmarks.decoder_layer
 	$(PY) -m benchmarks.quantize
+	$(PY) -m benchmarks.host

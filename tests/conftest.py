@@ -1,5 +1,6 @@
 """The suite runs on one device per process: an NPU or its double, else CUDA, else the CPU."""
 
+import gc
 import os
 from unittest import mock
 
@@ -13,6 +14,9 @@ if DEVICE == "cpu":
 
 import torch_fp8_ascend as fp8
 from torch_fp8_ascend.targets import trust
+
+# With torch loaded, the default collects so often that it takes a good share of the suite's time.
+gc.set_threshold(100_000)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -30,7 +34,8 @@ def first_paths():
 
 
 @pytest.fixture(autouse=True)
-def enabled():
+def enabled(monkeypatch):
+    monkeypatch.setenv("TORCH_FP8_ASCEND_BACKEND", "triton")  # the tests of routing unset it
     torch.manual_seed(0)
     fp8.enable(DEVICE)
 

@@ -8,10 +8,11 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 DOUBLE = ROOT / "tests" / "npu_double" / "run"
+SET_BY_THE_SUITE = ("TRITON_INTERPRET", "TORCH_FP8_ASCEND_BACKEND")
 
 
 def run(*command, cwd=None, **variables):
-    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
+    environment = {k: v for k, v in os.environ.items() if k not in SET_BY_THE_SUITE}
     environment |= {"NPU_DOUBLE_CORES": "2"} | variables  # a self-check has more tiles than cores
     return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
 

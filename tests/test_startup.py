@@ -60,7 +60,10 @@ a, scale = torch.ones(16, 32).to(torch.float8_e4m3fn).npu(), torch.tensor([0.5])
 def both(a, s):
     v1 = torch._scaled_mm(a, a.t(), s, s, scale_result=s)
     return v1, torch._scaled_mm_v2(a, a, [s], [0], [], [s], [0], [], None, None, [1, 1])
-results = torch.compile(both, fullgraph=True)(a, scale)
+compiled = torch.compile(both, fullgraph=True)
+compiled(a, scale)  # the first call also runs self-checks
+npu_double.launches.clear()
+results = compiled(a, scale)
 names = [launch.kernel.__name__[:10] for launch in npu_double.launches]
 print([result.cpu().float().unique().item() for result in results], names)
 """
@@ -81,7 +84,7 @@ def test_a_chip_with_no_tile_table_keeps_its_stock_kernel(tmp_path):
     script = (
         f"import torch, torch_fp8_ascend\n{PLAIN_CALL.replace('else error', 'else repr(error)')}"
     )
-    assert "only on the Ascend950" in output_of(script, tmp_path, NPU_DOUBLE_SOC="Ascend910B4")
+    assert "only on the Ascend950" in output_of(script, tmp_path, NPU_DOUBLE_SOC="Ascend310P3")
 
 
 def test_the_double_passes_arguments_and_the_exit_code(tmp_path):

@@ -1,5 +1,6 @@
 """Saves the jobs of some families of kernels. Runs on the double: collect.py OUTPUT FAMILY..."""
 
+import gc
 import json
 import sys
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 from tests.ascend_compile import shipped, shipped_blocks, shipped_bytes
 
 if __name__ == "__main__":
+    gc.set_threshold(100_000)  # as in conftest.py
     families = vars(shipped) | vars(shipped_blocks) | vars(shipped_bytes)
     jobs = [job for name in sys.argv[2:] for job in families[f"{name}_jobs"]()]
     Path(sys.argv[1]).write_text(json.dumps(jobs))

@@ -5,6 +5,7 @@ with Triton-Ascend as `triton`. The last stage, the object file, is in no public
 """
 
 import ast
+import gc
 import importlib
 import json
 import math
@@ -160,6 +161,7 @@ def compile_job(job, folder):
 
 
 if __name__ == "__main__":
+    gc.set_threshold(100_000)  # as in conftest.py
     for line in sys.stdin:
         with tempfile.TemporaryDirectory() as name:
             try:

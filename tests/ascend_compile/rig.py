@@ -38,12 +38,16 @@ def compile_all(jobs, chip):
         lines = [line for line in run.stdout.splitlines() if line.startswith("RESULT ")]
         return [json.loads(line.removeprefix("RESULT ")) for line in lines]
 
+    # Calls that differ only in their sizes launch the same kernel.
+    keys = [json.dumps(job | {"name": None}) for job in jobs]
+    jobs = list(dict(zip(keys, jobs, strict=True)).values())
     results = [None] * len(jobs)
     with ThreadPoolExecutor(WORKERS) as pool:
         shares = pool.map(compile_share, [jobs[i::WORKERS] for i in range(WORKERS)])
         for i, share in enumerate(shares):
             results[i::WORKERS] = share
-    return results
+    by_key = dict(zip(dict.fromkeys(keys), results, strict=True))
+    return [by_key[key] for key in keys]
 
 
 def faults(job, result, chip):

@@ -29,7 +29,43 @@ def statuses(found):
 def test_the_double_gives_the_950s_own_results():
     done = run(DOUBLE, *DOCTOR)
     table = done.stdout[done.stdout.index("probe  ") :].splitlines(keepends=True)
-    assert_expected_inline("".join(line for line in table if not line.startswith(" ")), """""")
+    assert_expected_inline(
+        "".join(line for line in table if not line.startswith(" ")),
+        """\
+probe                     stock     ours
+environment               ok        ok
+e4m3 tensor               ok        ok
+e4m3 copy                 ok        ok
+e4m3 cast round trip      ok        ok
+e4m3 pointwise            ok        ok
+e4m3 amax                 ok        ok
+e5m2 tensor               ok        ok
+e5m2 copy                 ok        ok
+e5m2 cast round trip      ok        ok
+e5m2 pointwise            ok        ok
+e5m2 amax                 ok        ok
+dot e4m3 x e4m3           ok        ok
+dot e5m2 x e5m2           ok        ok
+dot e4m3 x e5m2           wrong     ok
+dot_scaled e4m3           wrong     ok
+dot_scaled e5m2           wrong     ok
+torch._scaled_mm          error     ok
+large                     -         ok
+split sum                 -         ok
+block scales              -         ok
+fp4                       -         ok
+grouped                   -         ok
+compiled                  -         ok
+task queue                -         ok
+
+Stock Triton gives wrong numbers with no error: dot e4m3 x e5m2, dot_scaled e4m3, dot_scaled e5m2.
+Our ops avoid these. Do not use them in kernels of your own.
+
+Stock torch._scaled_mm fails here: import torch_fp8_ascend before you call it.
+
+Our ops are right on npu.
+""",
+    )
     assert done.returncode == 0 and "DT_INT8" in done.stdout and "Ascend950PR_9599" in done.stdout
 
 
@@ -39,14 +75,17 @@ def test_the_double_gives_the_950s_own_results():
         ("no-fp8-kernels", [("ok", "ok"), ("error", "ok")], "too old for FP8"),
         ("no-kernels", [("error", "ok"), ("error", "ok")], "no working Ascend backend"),
         ("crash", [("ok", "ok"), ("crash", "crash")], "Please send this report"),
-        ("hang", [("ok", "ok"), ("timeout", "timeout")], "raise --timeout"),
     ],
 )
 def test_a_failure_is_one_row_with_advice(fault, expected, advice):
-    limit = ["--timeout", "8"] * (fault == "hang")
-    found = report(*limit, "--only", "environment", "e4m3 copy", NPU_DOUBLE_FAULTS=fault)
+    found = report("--only", "environment", "e4m3 copy", NPU_DOUBLE_FAULTS=fault)
     assert statuses(found) == expected and found["ok"] == (expected[1][1] == "ok")
     assert advice in " ".join(found["advice"])
+
+
+def test_a_hang_is_one_row():
+    found = report("--timeout", "3", "--only", "e4m3 copy", NPU_DOUBLE_FAULTS="hang")
+    assert statuses(found) == [("timeout", "timeout")] and "raise --timeout" in found["advice"][0]
 
 
 def test_torch_npu_with_no_cann():

@@ -18,14 +18,15 @@ from tests.reference import assert_matches, assert_same_bits, opcheck
 )
 def test_a_split_sum_is_right_and_repeats(m, k, dtypes, out_dtype):
     call = *gemm_inputs(m, 100, k, dtypes), randn(100), scale(1), out_dtype
-    with launches() as kernels:
+    with launches() as kernels, fp8.record() as notes:
         result = torch._scaled_mm(*call)
     assert kernels == ["scaled_mm_kernel", "sum_splits_kernel"]
     assert_matches(result, reference.scaled_mm(*call))
     assert_same_bits(torch._scaled_mm(*call), result)
     fused, ran = run_compiled(lambda *call: torch._scaled_mm(*call).float().abs(), *call)
     assert_same_bits(fused, result.float().abs())
-    assert ran == ["template", "template"]
+    encodes = "bytes" in notes[0].reason and out_dtype.itemsize == 1  # which no template does
+    assert ran == (["eager", "eager", "poi"] if encodes else ["template", "template"])
 
 
 def test_no_part_of_a_split_sum_is_lost():

@@ -17,6 +17,7 @@ from tests.inputs import BF16, E4M3, FP32, PAIRS, gemm_inputs, randn
 from tests.opinfos import DEEPSEEK, MX, NV
 from tests.reference import assert_matches
 from torch_fp8_ascend import targets
+from torch_fp8_ascend.ops import repeats, scaled_mm
 from torch_fp8_ascend.targets import hopper
 from torch_fp8_ascend.targets.target import Needs
 
@@ -114,11 +115,14 @@ def test_allocates_only_its_output_and_never_syncs(monkeypatch, name):
     ops = []
     monkeypatch.setattr(gemm, "scaled_mm_kernel", Kernel())
     monkeypatch.setattr(grouped, "grouped_mm_kernel", Kernel())
+    monkeypatch.setattr(scaled_mm, "known", {})
+    monkeypatch.setattr(repeats, "is_interpreted", lambda: True)  # or CUDA would skip `Kernel`
     op, *call = CALLS[name]()
     kernel = torch.library.get_kernel(f"aten::{op}", torch._C._dispatch_key_for_device(DEVICE))
     with Seen():
-        kernel.call_boxed(torch._C._dispatch_keys(call[0]) & backend_only(), *call)
-    assert ops == [torch.ops.aten.new_empty.default, "launch"]
+        for _ in range(2):
+            kernel.call_boxed(torch._C._dispatch_keys(call[0]) & backend_only(), *call)
+    assert ops == [torch.ops.aten.new_empty.default, "launch"] * 2
 
 
 def backend_only():

@@ -1,5 +1,7 @@
 """What the OpInfos do not reach: random calls, huge offsets, `out` layouts, and messages."""
 
+import logging.handlers
+
 import pytest
 import torch
 from expecttest import assert_expected_inline
@@ -175,3 +177,14 @@ scale_a fits no recipe: got torch.float16 (16, 1) by torch.float32 (1, 48). M = 
         message(a[:1].expand(2**31, 32), b, scale(), scale()),
         """a matrix may be at most 2146435072 long or wide, but got (2147483648, 48, 32)""",
     )
+
+
+def test_the_logger_says_the_same(request):
+    logger, handler = logging.getLogger("torch_fp8_ascend"), logging.handlers.BufferingHandler(9)
+    request.addfinalizer(lambda: (logger.removeHandler(handler), logger.setLevel(logging.NOTSET)))
+    logger.addHandler(handler)
+    logger.setLevel(logging.DEBUG)
+    for _ in range(2):
+        torch._scaled_mm(*gemm_inputs(16, 32, 64))
+    said = [entry.getMessage() for entry in handler.buffer]
+    assert len(said) == 2 and all("rowwise: triton, cheapest tile" in line for line in said)

@@ -19,10 +19,12 @@ def restart(monkeypatch, tmp_path):
             convert.choose,
         ):
             cached.cache_clear()
+        scaled_mm.known.clear()
         trust._warned.clear()
         store._has_warned = False
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.delenv("TORCH_FP8_ASCEND_BACKEND")
     monkeypatch.setattr(trust, "verdict", REAL_VERDICT)
     forget()
     yield forget

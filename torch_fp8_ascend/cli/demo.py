@@ -35,7 +35,8 @@ def _linear(
     x: torch.Tensor, weight: torch.Tensor, weight_scale: torch.Tensor, bias: torch.Tensor
 ) -> torch.Tensor:
     data, scale = _quantize_rows(x)
-    return torch._scaled_mm(data, weight.t(), scale, weight_scale.t(), bias, None, x.dtype).relu()
+    product = torch._scaled_mm(data, weight.t(), scale, weight_scale.t(), out_dtype=x.dtype)
+    return (product + bias).relu()
 
 
 def _quantize_rows(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -105,7 +105,7 @@ def _time_paths(
     rotation = [replace(inputs, b=replace(inputs.b, data=weight)) for weight in weights]
 
     chosen = paths.settings()._replace(backend="auto")
-    offered = paths.untuned_gemm_paths(target, request, chosen)[:1]
+    offered = [next(paths.untuned_gemm_paths(target, request, chosen))]
     offered += paths.every_gemm_path(target, request, chosen)
     rivals: dict[str, Callable[[Inputs], object]] = {}
     multiplies: set[str] = set()

@@ -6,6 +6,7 @@ import triton.language as tl
 
 from torch_fp8_ascend.kernels.codecs import narrow
 from torch_fp8_ascend.kernels.config import GemmConfig
+from torch_fp8_ascend.kernels.launch import Launch
 from torch_fp8_ascend.kernels.mainloop import (
     finish_tile,
     k_range,
@@ -108,13 +109,17 @@ def sum_splits_kernel(
 # fmt: on
 
 
-def launch_gemm(gemm: Gemm, config: GemmConfig, inputs: Inputs, out: torch.Tensor) -> None:
-    """Run the kernel on the current device and stream. `out` is row-major."""
+def gemm_launches(
+    gemm: Gemm, config: GemmConfig, inputs: Inputs, out: torch.Tensor
+) -> list[Launch]:
+    """`out` is row-major."""
     tile, splits = config.tile, config.splits
     limit, out = FP8_MAX.get(out.dtype), as_stored(out, config.multiply == "bytes")
     finish = {"bias": inputs.bias, "scale_result": inputs.scale_result, "SATURATE_AT": limit}
     sums = out if splits == 1 else out.new_empty((splits * gemm.m, gemm.n), dtype=torch.float32)
-    scaled_mm_kernel[(min(config.max_programs, tile.count(gemm.m, gemm.n)), splits)](
+    product = Launch(
+        scaled_mm_kernel,
+        (min(config.max_programs, tile.count(gemm.m, gemm.n)), splits, 1),
         out=sums,
         M=gemm.m,
         N=gemm.n,
@@ -126,15 +131,19 @@ def launch_gemm(gemm: Gemm, config: GemmConfig, inputs: Inputs, out: torch.Tenso
         **(finish if splits == 1 else dict.fromkeys(finish)),
         **operand_arguments(gemm, config, inputs),
     )
-    if splits > 1:
-        sum_splits_kernel[(tile.count(gemm.m, gemm.n),)](
-            partials=sums,
-            out=out,
-            M=gemm.m,
-            N=gemm.n,
-            stride_out=run_stride(out),
-            BLOCK_M=tile.m,
-            BLOCK_N=tile.n,
-            SPLITS=splits,
-            **finish,
-        )
+    if splits == 1:
+        return [product]
+    total = Launch(
+        sum_splits_kernel,
+        (tile.count(gemm.m, gemm.n), 1, 1),
+        partials=sums,
+        out=out,
+        M=gemm.m,
+        N=gemm.n,
+        stride_out=run_stride(out),
+        BLOCK_M=tile.m,
+        BLOCK_N=tile.n,
+        SPLITS=splits,
+        **finish,
+    )
+    return [product, total]

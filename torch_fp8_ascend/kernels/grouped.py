@@ -6,6 +6,7 @@ import triton.language as tl
 
 from torch_fp8_ascend.kernels.codecs import narrow
 from torch_fp8_ascend.kernels.config import GemmConfig
+from torch_fp8_ascend.kernels.launch import Launch
 from torch_fp8_ascend.kernels.mainloop import finish_tile, scale_tile, tile_origin, tile_product
 from torch_fp8_ascend.kernels.operands import Inputs, as_stored, operand_arguments, run_stride
 from torch_fp8_ascend.scaling.describe import Gemm
@@ -170,7 +171,7 @@ def grouped_mm_kernel(
 # fmt: on
 
 
-def launch_grouped(gemm: Gemm, config: GemmConfig, inputs: Inputs, out: torch.Tensor) -> None:
+def grouped_launch(gemm: Gemm, config: GemmConfig, inputs: Inputs, out: torch.Tensor) -> Launch:
     """`out` is contiguous."""
     groups = gemm.groups
     assert groups is not None
@@ -191,7 +192,9 @@ def launch_grouped(gemm: Gemm, config: GemmConfig, inputs: Inputs, out: torch.Te
         }
         if operand.recipe.value == "128x128" and not stacked and groups.cut != "k":
             arguments[f"LAYOUT_{side.upper()}"] = "unaligned"
-    grouped_mm_kernel[(config.max_programs,)](
+    return Launch(
+        grouped_mm_kernel,
+        (config.max_programs, 1, 1),
         offs=inputs.offs,
         groups=groups.count,
         out=as_stored(out, config.multiply == "bytes"),

@@ -49,7 +49,7 @@ class _CacheKey(CustomGraphModulePass):
         if not devices:
             return None
         key = [devices, passes.is_on(), gemms.has_declared_ranges(), source_digest()]
-        key += [settings(), *(_what_is_known(name) for name in devices if name != "cpu")]
+        key += [settings(), *map(_what_is_known, devices)]
         if "npu" in devices:  # the second can change which GELU the device computes
             key += [npu_backend(), torch.get_device_module("npu").are_compatible_impl_enabled()]
         return key
@@ -57,9 +57,11 @@ class _CacheKey(CustomGraphModulePass):
 
 def _what_is_known(device_type: str) -> object:
     backend = torch.get_device_module(device_type)
-    if not backend.is_initialized():  # so the graph has no tensor there
+    if device_type != "cpu" and not backend.is_initialized():  # so the graph has no tensor there
         return None
-    device = torch.device(device_type, backend.current_device())
+    device = torch.device(
+        "cpu" if device_type == "cpu" else f"{device_type}:{backend.current_device()}"
+    )
     verdicts = trust.cache_key(device) if device_type == "npu" else None
     return verdicts, sorted(tuning.store(device).entries.items())
 

@@ -78,7 +78,7 @@ def choose(target: Target, device: torch.device, request: Request) -> Path[GemmC
     if under_test := template_check.path_under_test():
         return under_test
     chosen = settings()
-    paths = gemm_paths(target, device, request, chosen)
+    paths = list(gemm_paths(target, device, request, chosen))
     if paths[0].kind != "triton":
         return Path("eager op", reason=paths[0].reason)
     # Inductor names the type of a template's output, so software cannot encode that one. And a
@@ -126,7 +126,7 @@ def quantizer_target(target: Target, device: torch.device, operand: Operand) -> 
     def check_for(path: Path[RowConfig]) -> trust.Check:
         return template_check.quantizer(offered[path], device, operand.recipe, operand.dtype)
 
-    paths = [*offered, Path("unfused")]
+    paths: list[Path[RowConfig]] = [*offered, Path("unfused")]
     path = trust.first_trusted(target, device, "a compiled cast", paths, check_for, chosen.strict)
     return offered.get(path)
 

@@ -3,6 +3,7 @@
 import torch
 
 from torch_fp8_ascend.kernels.config import GemmConfig
+from torch_fp8_ascend.kernels.launch import Launch
 from torch_fp8_ascend.kernels.operands import Inputs, Tensors, run_stride
 from torch_fp8_ascend.ops import codes, plain_gemm, vendor
 from torch_fp8_ascend.ops.layouts import block_scales, on_device_of, rows_by_k, vector
@@ -39,26 +40,32 @@ def lay_out(
     return Inputs(a, b, bias, scale_result, offs), Request.of(call, gemm, memory)
 
 
-def run(
-    path: Path[GemmConfig], gemm: Gemm, inputs: Inputs, out: torch.Tensor | None = None
-) -> torch.Tensor:
-    """Our kernels write into `out`, if it is given. The other paths make their own result."""
-    if path.kind == "vendor":
-        result = vendor.quant_matmul(gemm, inputs)
-        if result.dtype == gemm.out_dtype:
-            return result
-        return torch.ops.fp8_ascend.cast.default(result, result.new_ones(1), gemm.out_dtype)
-    if path.config is None:
+def run(path: Path[GemmConfig], gemm: Gemm, inputs: Inputs) -> torch.Tensor:
+    if path.config is not None:
+        return run_kernels(path.config, gemm, inputs, None)[0]
+    if path.kind != "vendor":
         return codes.encode(plain_gemm.unrounded(gemm, inputs, torch.float32), gemm.out_dtype)
+    result = vendor.quant_matmul(gemm, inputs)
+    if result.dtype == gemm.out_dtype:
+        return result
+    return torch.ops.fp8_ascend.cast.default(result, result.new_ones(1), gemm.out_dtype)
+
+
+def run_kernels(
+    config: GemmConfig, gemm: Gemm, inputs: Inputs, out: torch.Tensor | None
+) -> tuple[torch.Tensor, list[Launch]]:
     # These import Triton.
-    from torch_fp8_ascend.kernels.gemm import launch_gemm
-    from torch_fp8_ascend.kernels.grouped import launch_grouped
+    from torch_fp8_ascend.kernels.gemm import gemm_launches
+    from torch_fp8_ascend.kernels.grouped import grouped_launch
 
     if out is None:
         out = inputs.a.data.new_empty(gemm.out_shape, dtype=gemm.out_dtype)
+    given = gemm, config, inputs, out
+    launches = [grouped_launch(*given)] if gemm.groups else gemm_launches(*given)
     with on_device_of(out):
-        (launch_grouped if gemm.groups else launch_gemm)(gemm, path.config, inputs, out)
-    return out
+        for launch in launches:
+            launch.run()
+    return out, launches
 
 
 def _lay_out(

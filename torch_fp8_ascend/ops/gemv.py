@@ -32,7 +32,7 @@ def _gemv(
     scalings = Scaling([] if x_scale is None else [x_scale]), Scaling([w_scale])
     call = Call(as_rows(x), w, *scalings, None, None, gemm.out_dtype, (1, 1), gemm.fast_accum)
     op = f"fp8_ascend.{'bf16' if x_scale is None else 'fp8'}fp8bf16_fast_gemv"
-    out = scaled_mm(op, call, gemm, targets.require_target(x.device), out=None)
+    out = scaled_mm(op, call, targets.require_target(x.device), gemm=gemm)
     return out.view(*x.shape[:-1], gemm.n)
 
 
@@ -49,7 +49,7 @@ def _weight_only(
     gemm = describe_weight_only(x, w, w_scale, bias)
     call = Call(as_rows(x), w, Scaling([]), Scaling([w_scale]), bias, None, x.dtype, (1, 1), False)
     target = targets.require_target(x.device)
-    out = scaled_mm("fp8_ascend.weight_only_linear", call, gemm, target, out=None)
+    out = scaled_mm("fp8_ascend.weight_only_linear", call, target, gemm=gemm)
     return out.view(*x.shape[:-1], gemm.n)
 
 

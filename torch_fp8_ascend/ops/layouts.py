@@ -10,6 +10,8 @@ from torch_fp8_ascend.scaling.formats import FP4
 from torch_fp8_ascend.scaling.layouts import Grid
 from torch_fp8_ascend.scaling.sizes import contiguous_dim
 
+_ALREADY_THERE = contextlib.nullcontext()
+
 
 def rows_by_k(operand: torch.Tensor, k_dim: int) -> tuple[torch.Tensor, bool]:
     """The operand as (..., rows, K) with one of those two contiguous, and whether it is K."""
@@ -71,8 +73,8 @@ def copy_into(out: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
 
 def on_device_of(tensor: torch.Tensor) -> contextlib.AbstractContextManager[object]:
     """Triton launches on the current device, whichever one its arguments are on."""
-    if tensor.is_cpu:
-        return contextlib.nullcontext()
+    if tensor.is_cpu or tensor.get_device() == torch.accelerator.current_device_index():
+        return _ALREADY_THERE
     return torch.get_device_module(tensor.device.type).device(tensor.device.index)
 
 

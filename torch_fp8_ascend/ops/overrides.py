@@ -60,11 +60,11 @@ def _kernel(
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     call = BINDERS[op](*args)
-    gemm = describe(call, out)
     target = targets.target_for(call.a.device)
     if target is not None:
-        return scaled_mm(op, call, gemm, target, out)
+        return scaled_mm(op, call, target, out)
 
+    gemm = describe(call, out)
     reason = "no tile table for this chip"
     if stock is None:
         raise NotImplementedError(f"{op} on {call.a.device}: {reason}, and no stock kernel")

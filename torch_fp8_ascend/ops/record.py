@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from torch_fp8_ascend.scaling.describe import Gemm
 from torch_fp8_ascend.targets.paths import Path
 from torch_fp8_ascend.targets.trust import CHECK_THREAD
 
@@ -45,6 +46,8 @@ def note(op: object, recipe: str, path: str, reason: str, tile: object = None) -
         entries.append(Record(str(op), recipe, path, None if tile is None else str(tile), reason))
 
 
-def note_path(op: object, recipe: str, path: Path[Any], kind: str | None = None) -> None:
-    tile = getattr(path.config, "tile", path.config)
-    note(op, recipe, kind or path.kind, path.reason, tile)
+def note_path(op: object, work: Gemm | str, path: Path[Any], kind: str | None = None) -> None:
+    """`work` is a GEMM, or a recipe's name."""
+    if _open or _log.isEnabledFor(logging.DEBUG):
+        recipe = work if isinstance(work, str) else work.recipe
+        note(op, recipe, kind or path.kind, path.reason, getattr(path.config, "tile", path.config))

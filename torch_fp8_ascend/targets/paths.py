@@ -1,5 +1,6 @@
 """The ways to run a call, in order of preference. `trust` takes the first that works."""
 
+import functools
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -29,15 +30,22 @@ class Settings(NamedTuple):
 
 
 def settings() -> Settings:
-    backend = os.environ.get("TORCH_FP8_ASCEND_BACKEND") or "auto"
-    force = os.environ.get("TORCH_FP8_ASCEND_FORCE", "")
-    for name, value, accepted in (("BACKEND", backend, _BACKENDS), ("FORCE", force, _FORCED)):
-        if value not in accepted:
+    get = os.environ.get
+    return _settings(
+        get("TORCH_FP8_ASCEND_BACKEND"),
+        get("TORCH_FP8_ASCEND_FORCE"),
+        get("TORCH_FP8_ASCEND_STRICT"),
+    )
+
+
+@functools.cache
+def _settings(backend: str | None, force: str | None, strict: str | None) -> Settings:
+    for name, value, accepted in (("BACKEND", backend, _BACKENDS), ("FORCE", force, _FORCED[1:])):
+        if value and value not in accepted:
             raise ScaledMMError(
-                f"TORCH_FP8_ASCEND_{name} must be {one_of(filter(None, accepted))}, "
-                f"but got {value!r}"
+                f"TORCH_FP8_ASCEND_{name} must be {one_of(accepted)}, but got {value!r}"
             )
-    return Settings(backend, force, os.environ.get("TORCH_FP8_ASCEND_STRICT") == "1")
+    return Settings(backend or "auto", force or "", strict == "1")
 
 
 @dataclass(frozen=True)
@@ -83,43 +91,38 @@ class Request:
 
 def gemm_paths(
     target: Target, device: torch.device, request: Request, chosen: Settings
-) -> list[Path[GemmConfig]]:
-    paths, fastest = (
-        untuned_gemm_paths(target, request, chosen),
-        tuning.fastest(device, request.gemm),
-    )
-    if fastest is None or (chosen.backend == "vendor" and paths[0].kind == "vendor"):
-        return paths
-    reason = f"tune found it fastest: {fastest}"
-    offered = every_gemm_path(target, request, chosen)
-    tuned = [replace(path, reason=reason) for path in offered if path.name == fastest]
-    if not tuned and fastest != "vendor":  # that tile cannot serve this call, but ours won
-        paths = untuned_gemm_paths(target, request, chosen._replace(backend="triton"))
-    return list(dict.fromkeys(tuned + paths))
+) -> Iterator[Path[GemmConfig]]:
+    fastest = tuning.fastest(device, request.gemm)
+    if fastest and not (chosen.backend == "vendor" and _vendor_path(target, request, chosen)):
+        for path in every_gemm_path(target, request, chosen):
+            if path.name == fastest:
+                yield replace(path, reason=f"tune found it fastest: {fastest}")
+        if fastest != "vendor":  # ours won, even if that tile cannot serve this call
+            chosen = chosen._replace(backend="triton")
+    yield from untuned_gemm_paths(target, request, chosen)
 
 
 def untuned_gemm_paths(
     target: Target, request: Request, chosen: Settings
-) -> list[Path[GemmConfig]]:
-    gemm, paths = request.gemm, []
-    to_vendor = _vendor_path(target, request, chosen)
+) -> Iterator[Path[GemmConfig]]:
+    gemm, to_vendor = request.gemm, _vendor_path(target, request, chosen)
     if to_vendor and chosen.backend == "vendor":
-        paths.append(replace(to_vendor, reason="TORCH_FP8_ASCEND_BACKEND is vendor"))
+        yield replace(to_vendor, reason="TORCH_FP8_ASCEND_BACKEND is vendor")
     elif to_vendor and vendor.keeps(gemm, request.memory, request.bias):
-        paths.append(replace(to_vendor, reason="a large GEMM that the vendor's kernel served"))
-    refused = ", as the vendor's kernel does not take this call" * (
-        chosen.backend == "vendor" and not to_vendor
-    )
+        yield replace(to_vendor, reason="a large GEMM that the vendor's kernel served")
+    is_refused = chosen.backend == "vendor" and not to_vendor
+    refused = ", as the vendor's kernel does not take this call" if is_refused else ""
     for rung in _gemm_rungs(target, chosen.force):
         configs = candidates(rung, gemm, request.memory, request.epilogue)
         best = configs[0]
-        paths.append(Path("triton", best, f"cheapest tile for {target.name}{_how(best)}{refused}"))
+        yield Path("triton", best, f"cheapest tile for {target.name}{_how(best)}{refused}")
         if best.multiply != "dot_scaled":
             # The cheapest of a quarter of the size or less, or else the smallest.
             smaller = min(configs, key=lambda x: max(x.tile.area, best.tile.area // 4))
-            paths.append(Path("triton", smaller, f"a smaller tile{_how(smaller)}"))
-    paths += [to_vendor] if to_vendor else []
-    return list(dict.fromkeys([*paths, Path("torch", reason="plain torch ops")]))
+            yield Path("triton", smaller, f"a smaller tile{_how(smaller)}")
+    if to_vendor:
+        yield to_vendor
+    yield Path("torch", reason="plain torch ops")
 
 
 def every_gemm_path(target: Target, request: Request, chosen: Settings) -> list[Path[GemmConfig]]:

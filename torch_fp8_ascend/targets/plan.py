@@ -145,8 +145,11 @@ def _splits(tile: Tile, needs: Needs, gemm: Gemm, cores: int) -> int:
     if gemm.groups or gemm.m > DECODE_ROWS:
         return 1
     tiles = tile.count(gemm.m, gemm.n)
-    if needs.as_bytes:  # decoding is the bottleneck, so every free slot helps
-        free = cores * len(tile.cost) // tiles
+    # Decoding bytes, or scaling each step, is slower than memory, so there every free slot helps.
+    free = cores * len(tile.cost) // tiles
+    if needs.span and gemm.k >= _SHORTEST_SPLIT_SUM:
+        return max(1, min(free, gemm.k // _SHORTEST_PART, _MAX_SPLITS))
+    if needs.as_bytes:
         return max(1, min(free, gemm.k // _SHORTEST_DECODED_PART, _MAX_SPLITS))
     idle = cores // tiles
     if gemm.k < _SHORTEST_SPLIT_SUM or idle < _FEWEST_SPLITS:

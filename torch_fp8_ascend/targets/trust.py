@@ -5,7 +5,7 @@ import functools
 import logging
 import uuid
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
@@ -38,14 +38,14 @@ def first_trusted(
     target: Target,
     device: torch.device,
     what: str,
-    paths: Sequence[Path[Config]],
+    paths: Iterable[Path[Config]],
     check_for: Callable[[Path[Config]], Check],
     strict: bool,
 ) -> Path[Config]:
     """The last path holds no kernel of ours, and needs no check."""
     first_failure = ""
     for path in paths:
-        if path is paths[-1] or not target.self_check:
+        if path.kind not in ("triton", "vendor") or not target.self_check:
             break
         if (found := verdict(device, check_for(path))) == PASSED:
             break

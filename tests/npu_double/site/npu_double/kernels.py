@@ -72,7 +72,7 @@ def dot_as_on_chip(builder, a, b, *rest):
 
 def dot_scaled_as_on_chip(builder, a, scale_a, format_a, b, scale_b, *rest):
     if a.data.shape[1] % 64 or "dot-scaled" in faults:  # the scales are loaded in pairs, or lost
-        scale_a = TensorHandle(np.full_like(scale_a.data, 127), scale_a.dtype)
+        scale_a = TensorHandle(np.zeros_like(scale_a.data), scale_a.dtype)
     b = TensorHandle(b.data, a.dtype)
     return exact_ops["create_dot_scaled"](builder, a, scale_a, format_a, b, scale_b, *rest)
 
