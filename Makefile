@@ -23,6 +23,11 @@ endif
 	mkdir -p $(RIGS)
 	$(PY) -c 'import sys; print(sys.executable)' > $@
 
+# Only the tests need these, so `make demo` does not bring them onto an Ascend machine.
+$(RIGS)/clients: $(RIGS)/python
+	$(PIP) $(if $(ON_ASCEND),,--constraint constraints.txt) --editable '.[examples]'
+	touch $@
+
 # Each rig has its own folder: torch_npu breaks `import torch` where there is no CANN, and
 # Triton-Ascend installs under the name `triton`.
 INSTALL_RIG = $(PIP) --no-deps --target $(@D)
@@ -49,7 +54,9 @@ npu-double: $(RIGS)/cann/.built
 demo: setup
 	$(PY) -m torch_fp8_ascend demo
 
-test: lint test-device test-double ascend-check
+# Two at a time, since each has stretches that use one core.
+test: $(RIGS)/clients
+	$(MAKE) --jobs=2 --output-sync lint ascend-check test-device test-double
 
 lint: setup
 	$(PY) -m ruff check .
@@ -58,10 +65,10 @@ lint: setup
 	$(PY) -c 'from importlinter.cli import lint_imports_command; lint_imports_command()'
 
 # On the NPU or GPU if there is one, and otherwise in Triton's interpreter.
-test-device: npu-double $(RIGS)/ascend/.installed
+test-device: $(RIGS)/clients npu-double $(RIGS)/ascend/.installed
 	$(PY) -m pytest -q -n $(WORKERS)
 
-test-double: npu-double
+test-double: $(RIGS)/clients npu-double
 	tests/npu_double/run -m pytest -q -n $(WORKERS) -m 'not host'
 
 ascend-check: npu-double $(RIGS)/ascend/.installed

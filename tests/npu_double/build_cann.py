@@ -15,6 +15,7 @@ LOOKED_UP = {
     "aclrtDestroyStreamForce",
     "aclrtSetDeviceSatMode",
     "aclrtSetOpExecuteTimeOut",
+    "aclrtSetStreamOverflowSwitch",
     "aclrtSynchronizeDeviceWithTimeout",
 }
 ALIASES = ("acl_op_compiler", "acl_tdt_channel", "ge_runner", "graph", "hccl", "nnopbase", "opapi")

@@ -95,7 +95,7 @@ def test_compiled_with_no_fp8_type(path, m, count):
     call = randn(m, 80), randn(48, 80, dtype=E4M3), scale(1, 48)
     result, launched = count_launches(layer, *call)
     assert_same_bits(result, layer(*call))
-    assert launched == (count if ON_DOUBLE and path == "triton" else 2)
+    assert launched == (3 if path == "torch" else count if ON_DOUBLE else 2)
     call = gemm_inputs(m, 48, 80, layouts=("strided", "row_contiguous"))
     assert_matches(compiled(narrow_output)(*call), reference.scaled_mm(*call))
 

@@ -10,7 +10,7 @@ from torch._inductor.utils import run_and_get_code
 # A generated kernel, a library routine, or an aten op left to the device's own kernel.
 _LAUNCH = re.compile(
     r"^ +(?:\w+ = )?(?:(\w+)\.run|extern_kernels\.(\w+)"
-    r"|torch\.ops\.(?!.*(?:plain_format|reinterpret))([\w.]+))\(",
+    r"|torch\.ops\.(?!fp8_ascend\.(?:plain_format|reinterpret)\.)([\w.]+))\(",
     re.MULTILINE,
 )
 
