@@ -113,3 +113,9 @@ def test_stock_cuda_reads_the_same_layouts(cut):
     fp8.disable("cuda")
     stock = torch._scaled_grouped_mm(*call, out_dtype=BF16)
     assert_matches(stock, reference.grouped_mm(*call, fast=True))
+
+
+def test_no_tokens_and_no_wait_for_the_offsets(monkeypatch):
+    call = grouped_call(1, "m", (0, 0), (0, 24, 64), ROWS)
+    monkeypatch.setattr(torch.Tensor, "tolist", None)
+    assert torch._scaled_grouped_mm(*call).shape == (0, 24)

@@ -16,7 +16,7 @@ def unrounded(gemm: Gemm, inputs: Inputs, dtype: torch.dtype) -> torch.Tensor:
     count, cut = (gemm.groups.count, gemm.groups.cut) if gemm.groups else (1, None)
     sizes = {"m": gemm.m, "n": gemm.n, "k": gemm.k}
     ends = [0] * (count + 1)
-    if cut and inputs.offs is not None:
+    if cut and inputs.offs is not None and gemm.m and gemm.n:
         ends = [
             min(end, sizes[cut]) for end in itertools.accumulate([0, *inputs.offs.tolist()], max)
         ]
