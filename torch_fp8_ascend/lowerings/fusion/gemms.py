@@ -101,7 +101,8 @@ def inline_chain(site: Site, decode_gemms: Container[Node]) -> Chain | None:
         return None
     matrices = sum(Axes.K in leaf.axes for leaf in chain.leaves)
     blocks = matrices + len(find(chain.roots, *ROW_REDUCTIONS, "block_amax"))
-    rows = 1 if equal(site.gemm.m, 1) else DECODE_ROWS
+    # With block scales each step waits for a reduction, which one row makes no faster.
+    rows = 1 if equal(site.gemm.m, 1) and not matrix.blocked else DECODE_ROWS
     work = rows * _hint(site.gemm.k) * chain.work_per_element()
     is_cheap = blocks <= _MAX_INLINE_BLOCKS and work <= site.target.inline_quantize_limit
     pays = is_cheap and chain.launches_for_leaves() <= 1 and _is_decode(site.gemm.m)
