@@ -4,7 +4,7 @@ RIGS := .venv/rigs
 ON_ASCEND := $(filter-out $(CURDIR)/$(RIGS)/cann,$(ASCEND_HOME_PATH))
 PYTHON ?= python3
 PY := $(if $(ON_ASCEND),$(PYTHON),.venv/bin/python)
-PIP := $(PY) -m pip install --quiet
+PIP := $(PY) -m pip install --quiet --no-compile
 WORKERS ?= 2
 # The tests run in parallel processes, which threads would only slow.
 test-device test-double ascend-check: export OMP_NUM_THREADS = 1
@@ -54,9 +54,10 @@ npu-double: $(RIGS)/cann/.built
 demo: setup
 	$(PY) -m torch_fp8_ascend demo
 
-# Two at a time, since each has stretches that use one core.
+# These first steps take one core each. The rest take WORKERS.
 test: $(RIGS)/clients
-	$(MAKE) --jobs=2 --output-sync lint ascend-check test-device test-double
+	$(MAKE) --jobs=2 --output-sync lint npu-double $(RIGS)/ascend/.installed
+	$(MAKE) test-device test-double ascend-check
 
 lint: setup
 	$(PY) -m ruff check .
@@ -66,10 +67,10 @@ lint: setup
 
 # On the NPU or GPU if there is one, and otherwise in Triton's interpreter.
 test-device: $(RIGS)/clients npu-double $(RIGS)/ascend/.installed
-	$(PY) -m pytest -q -n $(WORKERS)
+	$(PY) -m pytest -q -n $(WORKERS) --dist worksteal
 
 test-double: $(RIGS)/clients npu-double
-	tests/npu_double/run -m pytest -q -n $(WORKERS) -m 'not host'
+	tests/npu_double/run -m pytest -q -n $(WORKERS) --dist worksteal -m 'not host'
 
 ascend-check: npu-double $(RIGS)/ascend/.installed
 	$(PY) -m tests.ascend_compile.check

@@ -16,8 +16,8 @@ from tests.processes import DOUBLE, ROOT, run
 CORES = {A950: "36", A910B: "20"}
 # Each share is collected by a process of its own.
 SHARES = (
-    (A950, "gemm", "eager_op", "grouped"),
-    (A950, "fusion", "block_fusion", "block", "fallback"),
+    (A950, "gemm", "eager_op", "grouped", "block"),
+    (A950, "fusion", "block_fusion", "fallback"),
     (A910B, "byte"),
 )
 
