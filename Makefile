@@ -4,7 +4,7 @@ RIGS := .venv/rigs
 ON_ASCEND := $(filter-out $(CURDIR)/$(RIGS)/cann,$(ASCEND_HOME_PATH))
 PYTHON ?= python3
 PY := $(if $(ON_ASCEND),$(PYTHON),.venv/bin/python)
-PIP := $(PY) -m pip install --quiet --no-compile
+PIP := $(PY) -m pip install --quiet
 WORKERS ?= 2
 # The tests run in parallel processes, which threads would only slow.
 test-device test-double ascend-check: export OMP_NUM_THREADS = 1
