@@ -2,87 +2,93 @@
 
 import argparse
 import itertools
-import statistics
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-import torch_fp8_ascend as fp8
-from benchmarks import timing
-from benchmarks.scaled_mm import CLASSES, random_fp8
+from benchmarks import race, results, timing
+from benchmarks.results import Result
+from benchmarks.scaled_mm import gemm_result, random_fp8, rotated_weights, size_class
 from benchmarks.shapes import EXPERTS, LAYERS
 
 Tensor = torch.Tensor
-Result = tuple[str, str, dict[str, float]]  # the row of the summary, the case, and its times
+MS = (4, 16, 52, 128, 300, 1000, 2048, 3000, 4096, 8192)  # cuBLAS needs multiples of 4
+TOKENS = (4, 32, 256, 1024)  # for each expert, on average
 
 
-def race(gemm: Callable[[Tensor], Tensor], weights: Sequence[Tensor]) -> dict[str, float]:
-    graphs, results = {}, []
-    for side, switch in (("stock", fp8.disable), ("ours", fp8.enable)):
-        switch(timing.accelerator())
-        with fp8.record() as calls:
-            results.append(gemm(weights[0]).float())
-        if len(calls) != (side == "ours"):
-            raise AssertionError(f"the {side} side ran {calls}")
-        graphs[side] = timing.capture(gemm, weights)
-    # Two bf16 roundings, and a fast accumulator's truncations.
-    torch.testing.assert_close(*results, rtol=2**-6, atol=2**-4 * results[0].std().item())
-    return timing.microseconds(graphs, len(weights))
+def on_host(tensor: Tensor) -> Tensor:
+    return tensor.view(torch.uint8).cpu().view(tensor.dtype).double()
+
+
+def checker(rows: Sequence[int], exact: Tensor) -> Callable[[str, Tensor], None]:
+    """For the last columns of some rows, whose values in float64 are given."""
+
+    def check(side: str, result: Tensor) -> None:
+        got = result[:, -exact.shape[1] :].cpu()[rows].double()
+        # A bf16 rounding, and a fast accumulator's truncations.
+        torch.testing.assert_close(got, exact, rtol=2**-7, atol=2**-4 * exact.std().item())
+
+    return check
 
 
 def scales(*shape: int) -> Tensor:
     return torch.rand(shape, device=timing.accelerator()) + 0.5
 
 
-def block_case(m: int, weights: Sequence[Tensor]) -> dict[str, float]:
+def block_case(m: int, weights: Sequence[Tensor], row_major: bool) -> race.Outcome:
     n, k = weights[0].shape
     a, scale_a, scale_b = random_fp8(m, k), scales(k // 128, m).t(), scales(n // 128, k // 128).t()
-    return race(
-        lambda w: torch._scaled_mm(a, w.t(), scale_a, scale_b, out_dtype=torch.bfloat16), weights
-    )
+    rows = [0, m // 2, m - 1]
+    x = torch.stack([on_host(a[i]) * scale_a[i].cpu().repeat_interleave(128) for i in rows])
+    w = on_host(weights[0][-128:]) * scale_b[:, -1].cpu().repeat_interleave(128)
+    by_side = {"stock": scale_a, "ours": scale_a.contiguous() if row_major else scale_a}
+
+    def gemm(w: Tensor) -> Tensor:
+        return torch._scaled_mm(a, w.t(), by_side[timing.side()], scale_b, out_dtype=torch.bfloat16)
+
+    return race.eager(gemm, weights, checker(rows, x @ w.t()))
 
 
-def grouped_case(tokens_each: int, weights: Sequence[Tensor], fast: bool) -> dict[str, float]:
+def grouped_case(tokens_each: int, weights: Sequence[Tensor], fast: bool) -> race.Outcome:
     """Tokens go to experts at random, so groups are ragged."""
     groups, n, k = weights[0].shape
     m = groups * tokens_each
-    counts = torch.bincount(torch.randint(groups, (m,)), minlength=groups)
-    offs = counts.cumsum(0).int().to(timing.accelerator())
-    a, rest = random_fp8(m, k), (scales(m), scales(groups, n), offs, None, None, torch.bfloat16)
-    return race(lambda w: torch._scaled_grouped_mm(a, w.mT, *rest, fast), weights)
+    experts = torch.randint(groups, (m,)).sort().values
+    offs = torch.bincount(experts, minlength=groups).cumsum(0).int().to(timing.accelerator())
+    a, scale_a, scale_b = random_fp8(m, k), scales(m), scales(groups, n)
+    rows = [0, m // 2, m - 1]
+    exact = [
+        on_host(weights[0][g, -128:]) @ on_host(a[i]) * (scale_a[i] * scale_b[g, -128:]).cpu()
+        for i, g in zip(rows, experts[rows].tolist(), strict=True)
+    ]
+    rest = scale_a, scale_b, offs, None, None, torch.bfloat16, fast
+    check = checker(rows, torch.stack(exact))
+    return race.eager(lambda w: torch._scaled_grouped_mm(a, w.mT, *rest), weights, check)
 
 
-def block_results(models: Sequence[str]) -> Iterator[Result]:
+def run(models: Sequence[str] = tuple(LAYERS)) -> Iterator[Result]:
     for model in models:
         for layer, (n, k) in LAYERS[model].items():
-            weights = [random_fp8(n, k) for _ in range(timing.copies_to_rotate(n * k))]
-            for m in (4, 16, 64, 128, 512, 1000, 2048, 4096, 8192):  # cuBLAS needs multiples of 4
-                size = next(name for name, contains in CLASSES.items() if contains(m))
-                yield f"128-block, {size}", f"{model} {layer}, M={m}", block_case(m, weights)
-
-
-def grouped_results() -> Iterator[Result]:
+            weights = rotated_weights(n, k)
+            for m, row_major in [*((m, False) for m in MS), (MS[-2], True)]:
+                work = f"{size_class(m)}, 128-block{', our scales row-major' * row_major}"
+                outcome = block_case(m, weights, row_major)
+                yield gemm_result(work, f"{model} {layer}", (m, n, k), outcome, None)
     for layer, (groups, n, k) in EXPERTS.items():
         weights = [random_fp8(groups * n, k).view(groups, n, k) for _ in range(2)]
-        for tokens, fast in itertools.product((4, 32, 256, 1024), (True, False)):
-            row = f"grouped rowwise, {'fast' if fast else 'exact'}"
-            yield row, f"{layer}, {tokens} tokens each", grouped_case(tokens, weights, fast)
+        for tokens, fast in itertools.product(TOKENS, (True, False)):
+            work, m = f"grouped, rowwise, {'fast' if fast else 'exact'}", groups * tokens
+            ours, stock, peak = grouped_case(tokens, weights, fast)
+            share = timing.bandwidth_share(m * k + groups * n * k + 2 * m * n, ours)
+            yield Result(work, layer, m, ours, stock, None, 2e-6 * m * n * k / ours, share, peak)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="*", choices=LAYERS, default=list(LAYERS))
     torch.manual_seed(0)
-    speeds = defaultdict(list)
-    for row, case, times in itertools.chain(
-        block_results(parser.parse_args().models), grouped_results()
-    ):
-        speeds[row].append(times["stock"] / times["ours"])
-        print(f"{row}; {case}: {times['stock']:.1f} / {times['ours']:.1f} us", flush=True)
-    print(f"\nSpeed against stock, geometric mean (worst). {timing.describe_machine()}")
-    for row, found in speeds.items():
-        print(f"| {row} | {statistics.geometric_mean(found):.2f} ({min(found):.2f}) |")
+    found = results.collect(run(parser.parse_args().models))
+    print(results.table(found), timing.describe_machine(), sep="\n")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,6 @@ from torchao import quantization as ao
 
 import torch_fp8_ascend as fp8
 from benchmarks import timing
-from benchmarks.linear import peak_bytes
 from benchmarks.shapes import LAYERS
 
 HEAD = 128
@@ -82,7 +81,7 @@ def measure(
         call = functools.partial(torch.compile(layer, dynamic=False, fullgraph=True), *given)
         error = ((call() - x).float() - right).norm() / right.norm()
         assert error < ERROR_LIMIT, f"{side} is {error:.0%} from eager bf16"
-        peaks[side] = peak_bytes(call)
+        peaks[side] = timing.peak_bytes(call)
         # One layer's weights overflow L2, so there is no need to rotate them.
         graphs[side] = timing.capture(lambda function: function(), [call] * CALLS)
     return timing.microseconds(graphs, CALLS), peaks

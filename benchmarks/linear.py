@@ -2,27 +2,26 @@
 
 import argparse
 import itertools
-import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-import torch_fp8_ascend as fp8
-from benchmarks import timing
-from benchmarks.scaled_mm import random_fp8
+from benchmarks import race, results, timing
+from benchmarks.results import Result
+from benchmarks.scaled_mm import rotated_weights
 from benchmarks.shapes import LAYERS
 
 Tensor = torch.Tensor
 
 
-def linear(x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor, fast: bool) -> Tensor:
+def linear(x: Tensor, weight: Tensor, weight_scale: Tensor, fast: bool) -> Tensor:
     rowwise = weight_scale.numel() > 1
     amax = x.abs().amax(-1, keepdim=True) if rowwise else x.abs().amax()
     scale = 448.0 / amax.float().clamp(min=1e-12)
     data = (x.float() * scale).clamp(-448, 448).to(weight.dtype)
-    return torch._scaled_mm(data, weight.t(), 1 / scale, weight_scale, bias, None, x.dtype, fast)
+    return torch._scaled_mm(data, weight.t(), 1 / scale, weight_scale, None, None, x.dtype, fast)
 
 
 def after_rms_norm(x: Tensor, *weights: Any) -> Tensor:
@@ -46,36 +45,42 @@ CASES: dict[str, tuple[Callable[..., Tensor], bool, int]] = {
 }
 
 
-def peak_bytes(function: Callable[[], object]) -> int:
-    backend = torch.get_device_module(timing.accelerator())
-    backend.reset_peak_memory_stats()
-    before = backend.memory_allocated()
-    function()
-    return backend.max_memory_allocated() - before
+def weight_scale(weight: Tensor, rowwise: bool = True) -> Tensor:
+    n, k = weight.shape
+    return (torch.rand((1, n) if rowwise else (), device=weight.device) + 0.5) / k**0.5
 
 
-def measure(
-    case: str, m: int, weights: list[Tensor], fast: bool
-) -> tuple[dict[str, float], dict[str, int]]:
-    (function, rowwise, width), device = CASES[case], timing.accelerator()
-    n, k = weights[0].shape
-    x = torch.randn(m, width * k, device=device).bfloat16()
-    weight_scale = (torch.rand((1, n) if rowwise else (), device=device) + 0.5) / k**0.5
-    rest = weight_scale, torch.randn(n, device=device).bfloat16(), fast
-    fp8.disable(device)
-    right = function(x, weights[0], *rest).float()
-    graphs, peaks, layer = {}, {}, torch.compile(function, dynamic=False, fullgraph=True)
-    for side, switch in (("stock", fp8.disable), ("ours", fp8.enable)):
-        torch.compiler.reset()
-        switch(device)
-        result = layer(x, weights[0], *rest).float()
-        if side == "ours":
-            torch.testing.assert_close(result, right, rtol=0.02, atol=0.15)
-        else:  # it skips a bf16 rounding, which changes some FP8 codes and so a few results by more
-            assert (result - right).norm() < 0.05 * right.norm()
-        peaks[side] = peak_bytes(lambda: layer(x, weights[0], *rest))
-        graphs[side] = timing.capture(lambda weight: layer(x, weight, *rest), weights)
-    return timing.microseconds(graphs, len(weights)), peaks
+def beside_eager(function: Callable[[Any], Tensor], inputs: Sequence[Any]) -> race.Outcome:
+    timing.serve("ours")
+    right = function(inputs[0]).float()
+
+    def check(side: str, result: Tensor) -> None:
+        # Stock skips a bf16 rounding, which changes some FP8 codes.
+        error = (result.float() - right).norm() / right.norm()
+        assert error < (0.02 if side == "ours" else 0.08), f"{side} is {error:.1%} from eager"
+
+    return race.compiled(function, inputs, check)
+
+
+def measure(case: str, model: str, layer: str, m: int, fast: bool) -> Result:
+    (function, rowwise, width), (n, k) = CASES[case], LAYERS[model][layer]
+    weights = rotated_weights(n, k)
+    x = torch.randn(m, width * k, device=timing.accelerator()).bfloat16()
+    scale = weight_scale(weights[0], rowwise)
+    ours, stock, peak = beside_eager(lambda weight: function(x, weight, scale, fast), weights)
+    work = f"compiled linear, {case}, M {'<= 16' if m <= 16 else f'= {m}'}{', fast' * fast}"
+    share = timing.bandwidth_share(x.nbytes + n * k + 2 * m * n, ours)
+    return Result(work, f"{model} {layer}", m, ours, stock, None, None, share, peak)
+
+
+def run(
+    models: Sequence[str] = tuple(LAYERS),
+    cases: Sequence[str] = ("rowwise",),
+    ms: Sequence[int] = (1, 16),
+    fast: bool = False,
+) -> Iterator[Result]:
+    for case, model, m in itertools.product(cases, models, ms):
+        yield from (measure(case, model, layer, m, fast) for layer in LAYERS[model])
 
 
 def main() -> None:
@@ -85,19 +90,8 @@ def main() -> None:
     parser.add_argument("--m", nargs="+", type=int, default=(1, 4, 16, 4096))
     parser.add_argument("--fast-accum", action="store_true")
     options = parser.parse_args()
-    layers = LAYERS[options.model]
-    weights = [
-        [random_fp8(n, k) for _ in range(timing.copies_to_rotate(n * k))]
-        for n, k in layers.values()
-    ]
-    print(f"| case | M | {' | '.join(layers)} | speed | peak memory |")
-    for case, m in itertools.product(options.cases, options.m):
-        results = [measure(case, m, copies, options.fast_accum) for copies in weights]
-        cells = [f"{times['stock']:.1f} / {times['ours']:.1f}" for times, _ in results]
-        speed = statistics.geometric_mean(times["stock"] / times["ours"] for times, _ in results)
-        memory = max(peaks["ours"] / peaks["stock"] for _, peaks in results)
-        print(f"| {case} | {m} | {' | '.join(cells)} | {speed:.2f}x | {memory:.2f}x |", flush=True)
-    print(f"Microseconds, stock / ours. {timing.describe_machine()}")
+    found = results.collect(run([options.model], options.cases, options.m, options.fast_accum))
+    print(results.table(found), timing.describe_machine(), sep="\n")
 
 
 if __name__ == "__main__":

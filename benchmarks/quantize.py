@@ -1,16 +1,17 @@
 """`quantize` beside an elementwise kernel's bandwidth: python -m benchmarks.quantize"""
 
 import functools
-import statistics
+from collections.abc import Iterator
 
 import torch
 
 import torch_fp8_ascend as fp8
-from benchmarks import timing
+from benchmarks import results, timing
+from benchmarks.results import Result
 from torch_fp8_ascend.ops import plain_quantize
 from torch_fp8_ascend.scaling.recipes import Recipe
 
-SHAPES = ((8192, 4096), (16384, 2560), (8192, 8192), (4096, 14336), (4096, 28672))
+SHAPES = ((8192, 4096), (16384, 2560), (8192, 8192), (4096, 9728), (4096, 14336), (4096, 28672))
 # The bytes that a recipe must move for each bf16 element. A tensorwise amax is a pass of its own.
 BYTES = {"rowwise": 2 + 1, "tensorwise": 2 + 2 + 1, "1x128": 3, "128x128": 3, "1x32": 3}
 ELEMENTWISE_BYTES = 2 + 2
@@ -25,9 +26,8 @@ def check(x: torch.Tensor, recipe: str) -> None:
         raise AssertionError(f"wrong {recipe} result for {tuple(x.shape)}")
 
 
-def main() -> None:
-    shares: dict[str, list[float]] = {recipe: [] for recipe in BYTES}
-    print("| shape | elementwise GB/s | " + " | ".join(f"{name} GB/s" for name in BYTES) + " |")
+def run() -> Iterator[Result]:
+    """Stock is an elementwise kernel that moves as many bytes."""
     for m, k in SHAPES:
         count = timing.copies_to_rotate(2 * m * k)
         xs = [torch.randn(m, k, device=timing.accelerator()).bfloat16() for _ in range(count)]
@@ -36,16 +36,10 @@ def main() -> None:
             check(xs[0], recipe)
             graphs[recipe] = timing.capture(functools.partial(fp8.quantize, recipe=recipe), xs)
         times = timing.microseconds(graphs, count)
-        ceiling = 1e-3 * m * k * ELEMENTWISE_BYTES / times["elementwise"]
-        cells = [f"{m} x {k}", f"{ceiling:.0f}"]
         for recipe, size in BYTES.items():
-            rate = 1e-3 * m * k * size / times[recipe]
-            shares[recipe].append(rate / ceiling)
-            cells.append(f"{rate:.0f} ({rate / ceiling:.0%})")
-        print(f"| {' | '.join(cells)} |", flush=True)
-    means = ", ".join(f"{name} {statistics.geometric_mean(x):.0%}" for name, x in shares.items())
-    print(f"Geometric mean: {means}. {timing.describe_machine()}")
+            least = times["elementwise"] * size / ELEMENTWISE_BYTES
+            yield Result(f"quantise, {recipe}", f"K={k}", m, times[recipe], least)
 
 
 if __name__ == "__main__":
-    main()
+    print(results.table(results.collect(run())), timing.describe_machine(), sep="\n")

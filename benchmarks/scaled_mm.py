@@ -1,26 +1,27 @@
 """Our `torch._scaled_mm` beside the stock one: python -m benchmarks.scaled_mm"""
 
 import argparse
-import csv
+import functools
 import itertools
-import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
-import torch_fp8_ascend as fp8
-from benchmarks import timing
+from benchmarks import race, results, timing
+from benchmarks.results import Result
 from benchmarks.shapes import LAYERS
 
-MS = (1, 16, 64, 128, 512, 1000, 2048, 4096, 8192)
-CLASSES: dict[str, Callable[[int], bool]] = {
-    "M <= 128": lambda m: m <= 128,
-    "128 < M < 2048": lambda m: 128 < m < 2048,
-    "M >= 2048": lambda m: m >= 2048,
-}
+MS = (1, 16, 50, 128, 300, 512, 1000, 2048, 3000, 4096, 8192)
 MODES = list(itertools.product(("tensorwise", "rowwise"), ("fast", "exact")))
+
+
+def size_class(m: int) -> str:
+    return "M <= 128" if m <= 128 else "128 < M < 2048" if m < 2048 else "M >= 2048"
+
+
+def rotated_weights(n: int, k: int) -> list[torch.Tensor]:
+    return [random_fp8(n, k) for _ in range(timing.copies_to_rotate(n * k))]
 
 
 def random_fp8(rows: int, k: int) -> torch.Tensor:
@@ -35,7 +36,8 @@ def check(result: torch.Tensor, a: torch.Tensor, w: torch.Tensor, *scales: torch
         slice((size - 1) % step, None, step)
         for size, step in zip(result.shape, (131, 509), strict=True)
     )
-    scale = (scales[0].cpu() * scales[1].cpu()).expand(result.shape)[rows, columns]
+    by_row, by_column = (x.cpu().expand(result.shape)[rows, columns] for x in scales)
+    scale = by_row * by_column
     x, y = (
         t.view(torch.uint8)[part].cpu().view(t.dtype).double()
         for t, part in ((a, rows), (w, columns))
@@ -49,59 +51,38 @@ def check(result: torch.Tensor, a: torch.Tensor, w: torch.Tensor, *scales: torch
 
 def measure(
     m: int, weights: Sequence[torch.Tensor], recipe: str, accumulation: str
-) -> dict[str, float]:
-    (n, k), device = weights[0].shape, timing.accelerator()
-    a = random_fp8(m, k)
+) -> race.Outcome:
+    n, k = weights[0].shape
+    a, fast = random_fp8(m, k), accumulation == "fast"
     shapes = ((m, 1), (1, n)) if recipe == "rowwise" else ((1,), (1,))
-    scale_a, scale_b = (torch.rand(shape, device=device) + 0.5 for shape in shapes)
-
-    def gemm(w: torch.Tensor) -> torch.Tensor:
-        fast = accumulation == "fast"
-        return torch._scaled_mm(a, w.t(), scale_a, scale_b, None, None, torch.bfloat16, fast)
-
-    graphs = {}
-    for side, switch in (("stock", fp8.disable), ("ours", fp8.enable)):
-        switch(device)
-        with fp8.record() as calls:
-            check(gemm(weights[0]), a, weights[0], scale_a, scale_b)
-        if len(calls) != (side == "ours"):
-            raise AssertionError(f"the {side} side ran {calls}")
-        graphs[side] = timing.capture(gemm, weights)
-    return timing.microseconds(graphs, len(weights))
+    scale_a, scale_b = (torch.rand(shape, device=a.device) + 0.5 for shape in shapes)
+    return race.eager(
+        lambda w: torch._scaled_mm(a, w.t(), scale_a, scale_b, None, None, torch.bfloat16, fast),
+        weights,
+        lambda side, result: check(result, a, weights[0], scale_a, scale_b),
+    )
 
 
-def rows(models: Sequence[str], ms: Sequence[int]) -> Iterator[dict[str, Any]]:
+def gemm_result(
+    work: str, case: str, sizes: tuple[int, int, int], outcome: race.Outcome, bf16: float | None
+) -> Result:
+    (m, n, k), (ours, stock, peak) = sizes, outcome
+    share = timing.bandwidth_share(m * k + n * k + 2 * m * n, ours)
+    return Result(work, case, m, ours, stock, bf16, 2e-6 * m * n * k / ours, share, peak)
+
+
+def run(models: Sequence[str] = tuple(LAYERS), ms: Sequence[int] = MS) -> Iterator[Result]:
     for model in models:
         for layer, (n, k) in LAYERS[model].items():
-            weights = [random_fp8(n, k) for _ in range(timing.copies_to_rotate(n * k))]
-            for m, (recipe, accumulation) in itertools.product(ms, MODES):
-                times = measure(m, weights, recipe, accumulation)
-                yield {
-                    **dict(layer=f"{model} {layer}", M=m, N=n, K=k),
-                    **dict(recipe=recipe, accumulation=accumulation),
-                    "stock_us": round(times["stock"], 1),
-                    "ours_us": round(times["ours"], 1),
-                    "TFLOPS": round(2e-6 * m * n * k / times["ours"]),
-                    "GB/s": round(1e-3 * (m * k + n * k + 2 * m * n) / times["ours"]),
-                    "speed": round(times["stock"] / times["ours"], 3),
-                }
-
-
-def summarise(results: Sequence[dict[str, Any]]) -> None:
-    print(f"\nSpeed against stock, geometric mean (worst). {timing.describe_machine()}")
-    print(f"| scales | accumulation | {' | '.join(CLASSES)} |")
-    for mode in MODES:
-        cells = list(mode)
-        for contains in CLASSES.values():
-            speeds = [
-                row["speed"]
-                for row in results
-                if (row["recipe"], row["accumulation"]) == mode and contains(row["M"])
-            ]
-            cells.append(
-                f"{statistics.geometric_mean(speeds):.2f} ({min(speeds):.2f})" if speeds else ""
-            )
-        print(f"| {' | '.join(cells)} |")
+            weights = rotated_weights(n, k)
+            wide = [torch.randn_like(w, dtype=torch.bfloat16) for w in weights]
+            for m in ms:
+                x = torch.randn(m, k, device=wide[0].device, dtype=torch.bfloat16)
+                bf16 = timing.alone(functools.partial(torch.nn.functional.linear, x), wide)
+                for recipe, accumulation in MODES:
+                    work = f"{size_class(m)}, {recipe}, {accumulation}"
+                    outcome = measure(m, weights, recipe, accumulation)
+                    yield gemm_result(work, f"{model} {layer}", (m, n, k), outcome, bf16)
 
 
 def main() -> None:
@@ -110,16 +91,10 @@ def main() -> None:
     parser.add_argument("--m", nargs="+", type=int, default=MS)
     parser.add_argument("--csv", type=Path, help="write every row to this file")
     options = parser.parse_args()
-    results = []
-    for row in rows(options.models, options.m):
-        print(*(f"{name}={value}" for name, value in row.items()), flush=True)
-        results.append(row)
+    found = results.collect(run(options.models, options.m))
     if options.csv:
-        with options.csv.open("w", newline="") as file:
-            writer = csv.DictWriter(file, list(results[0]), lineterminator="\n")
-            writer.writeheader()
-            writer.writerows(results)
-    summarise(results)
+        results.write(found, options.csv)
+    print(results.table(found), timing.describe_machine(), sep="\n")
 
 
 if __name__ == "__main__":

@@ -23,11 +23,12 @@ def launches():
 
     def spy_on(launcher):
         method = "__call__" if INTERPRETED else "run"
-        method = "__getitem__" if launcher.__name__ == "CompiledKernel" else method
+        is_direct = launcher.__name__ == "DirectRepeat"
+        method = "__call__" if is_direct else method
         stock = getattr(launcher, method)
 
         def run(self, *args, **kwargs):
-            names.append(self.name if method == "__getitem__" else self.fn.__name__)
+            names.append(self.name if is_direct else self.fn.__name__)
             return stock(self, *args, **kwargs)
 
         return mock.patch.object(launcher, method, run)
@@ -39,10 +40,11 @@ def launches():
     else:
         from torch._inductor.runtime.triton_heuristics import CachingAutotuner
         from triton import JITFunction
-        from triton.compiler import CompiledKernel
+
+        from torch_fp8_ascend.kernels.direct_launch import DirectRepeat
 
         subclasses = [cls for cls in CachingAutotuner.__subclasses__() if "run" in vars(cls)]
-        launchers = [JITFunction, CompiledKernel, CachingAutotuner, *subclasses]
+        launchers = [JITFunction, DirectRepeat, CachingAutotuner, *subclasses]
     with contextlib.ExitStack() as spies:
         for launcher in launchers:
             spies.enter_context(spy_on(launcher))

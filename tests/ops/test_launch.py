@@ -1,76 +1,20 @@
-"""How a call reaches the device: its tiles, stream, memory and compilations."""
+"""How a call reaches the device: its stream, memory and compilations."""
 
-import dataclasses
 import functools
-import itertools
-import types
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import torch_fp8_ascend as fp8
 from tests import reference
 from tests.blocks import FP4, block_call, grouped_call
-from tests.devices import DEVICE, ON_DOUBLE, needs_hardware, set_target
-from tests.inputs import BF16, E4M3, FP32, PAIRS, gemm_inputs, randn
+from tests.devices import DEVICE, ON_DOUBLE, needs_hardware
+from tests.inputs import BF16, E4M3, gemm_inputs, randn
 from tests.opinfos import DEEPSEEK, MX, NV
 from tests.reference import assert_matches
-from torch_fp8_ascend import targets
-from torch_fp8_ascend.ops import repeats, scaled_mm
-from torch_fp8_ascend.targets import hopper
-from torch_fp8_ascend.targets.target import Needs
+from torch_fp8_ascend.ops import repeats
 
 backend = torch.get_device_module(DEVICE)
-# The interpreter runs Hopper's switches too: descriptors, swapped operands, the flattened loop.
-TARGET = hopper.hopper(132) if DEVICE == "cpu" else targets.target_for(torch.device(DEVICE, 0))
-TILES = {
-    (tile, needs.promote, needs.widen)
-    for needs in itertools.starmap(
-        Needs, itertools.product(*[(False, True)] * 2, [TARGET.descriptors], [2], [False])
-    )
-    if (TARGET.promote_every or not needs.promote) and not (needs.widen and TARGET.mixed_dot)
-    for tile in TARGET.tiles(needs)
-}
-
-
-@pytest.mark.parametrize(("tile", "promote", "widen"), sorted(TILES, key=repr), ids=str)
-def test_every_tile_with_more_tiles_than_cores(monkeypatch, tile, promote, widen):
-    def only_this(needs):  # as the table has it for this output type
-        if needs.widen != widen:
-            return TARGET.tiles(needs)  # for paths that are never reached
-        same = [t for t in TARGET.tiles(needs) if (str(t), t.cost) == (str(tile), tile.cost)]
-        return [dataclasses.replace(same[0], group_m=2)]
-
-    forced = dataclasses.replace(TARGET, cores=2, tiles=only_this)
-    monkeypatch.setattr(targets, "target_for", lambda device: forced)
-    m, n, k = 2 * tile.m + 5, 2 * tile.n + 7, 2 * tile.k + 16
-    tensors = *gemm_inputs(m, n, k, PAIRS[widen]), randn(n), None
-    for out_dtype in (FP32, BF16, E4M3) if DEVICE == "cuda" else (BF16,):
-        with fp8.record() as calls:
-            result = torch._scaled_mm(*tensors, out_dtype, not promote)
-        assert_matches(result, reference.scaled_mm(*tensors, out_dtype, not promote))
-        assert calls[0].tile == str(tile)
-
-
-BLOCK_TILES = TARGET.tiles(Needs(False, False, TARGET.descriptors, 2, False, span=128))
-
-
-@pytest.mark.parametrize("tile", BLOCK_TILES, ids=str)
-def test_every_block_tile_with_more_tiles_than_cores(monkeypatch, tile):
-    if DEVICE == "cpu":  # the one use of assembly is a move
-        from triton.runtime.interpreter import InterpreterBuilder
-
-        def move(builder, text, constraints, values, *rest):
-            return types.SimpleNamespace(get_result=values.__getitem__)
-
-        monkeypatch.setattr(InterpreterBuilder, "create_inline_asm", move)
-    set_target(monkeypatch, TARGET, cores=2, tiles=lambda needs: [tile])
-    m, n = 2 * tile.m + 5, 2 * tile.n + 7
-    call = *block_call(1, (m, n, 400), DEEPSEEK), randn(n), None, FP32
-    assert_matches(torch._scaled_mm(*call), reference.scaled_mm(*call))
-    call = grouped_call(1, "m", (3, m - 3), (m, n, 144), DEEPSEEK[::-1])
-    assert_matches(torch._scaled_grouped_mm(*call), reference.grouped_mm(*call))
 
 
 def plain_call(layout):
@@ -115,7 +59,7 @@ def test_allocates_only_its_output_and_never_syncs(monkeypatch, name):
     ops = []
     monkeypatch.setattr(gemm, "scaled_mm_kernel", Kernel())
     monkeypatch.setattr(grouped, "grouped_mm_kernel", Kernel())
-    monkeypatch.setattr(scaled_mm, "known", {})
+    monkeypatch.setattr(repeats, "known", {})
     monkeypatch.setattr(repeats, "is_interpreted", lambda: True)  # or CUDA would skip `Kernel`
     op, *call = CALLS[name]()
     kernel = torch.library.get_kernel(f"aten::{op}", torch._C._dispatch_key_for_device(DEVICE))

@@ -11,12 +11,12 @@ from tests.devices import DEVICE, launches
 from tests.inputs import BF16, E4M3, FP32, gemm_inputs, randn, scale
 from tests.opinfos import op_db
 from tests.reference import assert_matches
-from torch_fp8_ascend.ops import scaled_mm
+from torch_fp8_ascend.ops import repeats, scaled_mm
 
 
 @pytest.fixture(autouse=True)
 def nothing_known(monkeypatch):
-    monkeypatch.setattr(scaled_mm, "known", {})
+    monkeypatch.setattr(repeats, "known", {})
 
 
 @pytest.mark.parametrize("op", op_db, ids=lambda op: op.name)
@@ -26,14 +26,14 @@ def test_samples_again_with_other_data(monkeypatch, op):
             args = sample.input, *sample.args
             assert_matches(op.op(*args, **sample.kwargs), op.ref(*args, **sample.kwargs))
         monkeypatch.setattr(scaled_mm, "describe", None)
-    assert sum(bool(seen.repeats) for seen in scaled_mm.known.values()) > len(scaled_mm.known) / 2
+    assert sum(bool(seen.launches) for seen in repeats.known.values()) > len(repeats.known) / 2
 
 
 def test_a_tensor_passed_twice_and_then_not():
     a, s = randn(48, 64, dtype=E4M3), scale(48)
     for call in ((a, a.t(), s, s, s), (*gemm_inputs(48, 48, 64)[:2], *(scale(48) for _ in "abc"))):
         assert_matches(torch._scaled_mm(*call, None, FP32), reference.scaled_mm(*call, None, FP32))
-    assert len(scaled_mm.known) == 1
+    assert [bool(seen.launches) for seen in repeats.known.values()] == [True, True]
 
 
 def test_the_same_strides_at_another_alignment():

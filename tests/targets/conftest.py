@@ -1,6 +1,6 @@
 import pytest
 
-from torch_fp8_ascend.ops import convert, scaled_mm
+from torch_fp8_ascend.ops import convert, repeats, scaled_mm
 from torch_fp8_ascend.targets import store, trust, tuning
 
 REAL_VERDICT = trust.verdict
@@ -19,7 +19,7 @@ def restart(monkeypatch, tmp_path):
             convert.choose,
         ):
             cached.cache_clear()
-        scaled_mm.known.clear()
+        repeats.known.clear()
         trust._warned.clear()
         store._has_warned = False
 

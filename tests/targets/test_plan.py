@@ -9,7 +9,7 @@ from torch_fp8_ascend.scaling.layouts import Grid
 from torch_fp8_ascend.scaling.recipes import Recipe
 from torch_fp8_ascend.targets.ascend import ascend_950
 from torch_fp8_ascend.targets.hopper import hopper
-from torch_fp8_ascend.targets.plan import Memory, plan_gemm
+from torch_fp8_ascend.targets.plan import Memory, candidates
 
 pytestmark = pytest.mark.host
 ASCEND, HOPPER = ascend_950(36), hopper(132)
@@ -17,7 +17,8 @@ ASCEND, HOPPER = ascend_950(36), hopper(132)
 
 def plan(target, m, n=4096, k=4096, b_dtype=E4M3, out_dtype=BF16, fast=True, aligned=True):
     operands = Operand(E4M3, 1, Grid(Recipe.ROWWISE)), Operand(b_dtype, 0, Grid(Recipe.ROWWISE))
-    return plan_gemm(target, Gemm(m, n, k, *operands, out_dtype, fast), Memory(True, True, aligned))
+    gemm, memory = Gemm(m, n, k, *operands, out_dtype, fast), Memory(True, True, aligned)
+    return candidates(target, gemm, memory, epilogue=False)[0]
 
 
 def tiles(target, **options):
@@ -33,11 +34,11 @@ def test_tiles_grow_with_m():
         """16x128x512 16x128x512 64x128x512 128x128x512 128x128x512 128x128x512""",
     )
     assert_expected_inline(
-        tiles(HOPPER), """16x64x256 16x64x256 32x64x256 64x64x256 128x128x128 128x256x128"""
+        tiles(HOPPER), """16x64x256 16x64x256 64x32x512 64x64x256 128x128x128 128x256x128"""
     )
     assert_expected_inline(
         tiles(HOPPER, fast=False),
-        """16x64x256 16x64x256 32x64x256 64x64x128 64x128x128 128x128x128""",
+        """16x64x256 16x64x256 32x64x256 64x64x256 128x128x256 128x128x128""",
     )
 
 

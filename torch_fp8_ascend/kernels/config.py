@@ -13,6 +13,9 @@ Access = Literal["descriptor", "k_contiguous", "row_contiguous"]
 # chip's casts, or operands decoded from bytes by a kernel that names no FP8 type.
 Multiply = Literal["dot_scaled", "fp8", "widened", "bytes"]
 
+# Whether a launch may start before the kernel ahead of it ends, and the next one before it does.
+Overlap = Literal["previous", "both"] | None
+
 
 @dataclass(frozen=True)
 class Tile:
@@ -30,6 +33,11 @@ class Tile:
     flatten: bool = False  # load the next tile's operands while this one is stored
     halves: int = 1  # 2 multiplies half of the rows at a time, to hold less in registers
     unroll: int = 1
+    deferred: bool = False  # promote a step's products only once the next loads are under way
+    early_scales: bool = False  # load scales into registers before they are needed
+    stores_tiles: bool = False  # through a descriptor, so that the next tile need not wait
+    # What a last, short round of these tiles may be cut into. They run with this tile's warps.
+    tails: tuple["Tile", ...] = ()
     # Where a fused epilogue must fit in what the tile leaves: the bytes for each of its elements.
     epilogue_room: int | None = None
 
@@ -39,6 +47,11 @@ class Tile:
 
     def count(self, m: int, n: int) -> int:
         return cdiv(m, self.m) * cdiv(n, self.n)
+
+    def time(self, count: int, cores: int) -> float:
+        """How long the busiest core takes over its share of so many tiles."""
+        full_rounds, rest = divmod(cdiv(count, cores), len(self.cost))
+        return full_rounds * self.cost[-1] + (self.cost[rest - 1] if rest else 0.0)
 
     def __str__(self) -> str:
         return f"{self.m}x{self.n}x{self.k}"
@@ -57,6 +70,12 @@ class GemmConfig:
     # A third leaves the middle in whole steps, where only those load fast.
     k_parts: int = 1
     long_offsets: bool = False
+    tail: Tile | None = None
+    tail_tiles: int = 0  # the most tiles in a last round that is cut into those
+    overlap: Overlap = None
+
+    def load_width(self, tile: Tile) -> int:
+        return self.promote_every if tile.deferred and self.promote_every else tile.k
 
     def constexprs(self) -> dict[str, object]:
         """The switches of the main loop, for the eager kernels and the template alike."""
@@ -73,6 +92,21 @@ class GemmConfig:
             "ACCESS_B": self.access_b,
             "MULTIPLY": self.multiply,
             "PROMOTE_EVERY": self.promote_every,
+            "DEFERRED": self.tile.deferred,
+            "EARLY_SCALES": self.tile.early_scales,
+            "OVERLAP": self.overlap,
+        }
+
+    def tail_constexprs(self) -> dict[str, object]:
+        tail = self.tail or self.tile
+        return {
+            "TAIL_M": tail.m,
+            "TAIL_N": tail.n,
+            "TAIL_K": tail.k,
+            "TAIL_STAGES": tail.num_stages,
+            "TAIL_ACCESS": "k_contiguous" if tail.pointers else "descriptor",
+            "TAIL_DEFERRED": tail.deferred,
+            "TAIL_TILES": self.tail_tiles,
         }
 
 
@@ -87,6 +121,7 @@ class RowConfig:
     num_warps: int
     divide_by_fma: bool
     as_bytes: bool = False  # it converts FP8 in software
+    overlap: Overlap = None
 
     def programs(self, rows: int) -> int:
         return min(self.max_programs, cdiv(rows, self.rows))

@@ -6,16 +6,26 @@ import triton.language as tl
 
 from torch_fp8_ascend.kernels.codecs import narrow
 from torch_fp8_ascend.kernels.config import GemmConfig
-from torch_fp8_ascend.kernels.launch import Launch
+from torch_fp8_ascend.kernels.hints import await_inputs
+from torch_fp8_ascend.kernels.launch import Launch, overlap_arguments
 from torch_fp8_ascend.kernels.mainloop import (
     finish_tile,
     k_range,
+    part_origin,
     scale_tile,
     sum_splits,
     tile_origin,
     tile_product,
+    whole_tiles,
 )
-from torch_fp8_ascend.kernels.operands import Inputs, as_stored, operand_arguments, run_stride
+from torch_fp8_ascend.kernels.operands import (
+    Inputs,
+    as_stored,
+    descriptor,
+    operand_arguments,
+    run_stride,
+)
+from torch_fp8_ascend.kernels.scales import load_scale
 from torch_fp8_ascend.scaling.describe import Gemm
 from torch_fp8_ascend.scaling.formats import FP8_MAX
 
@@ -23,50 +33,67 @@ from torch_fp8_ascend.scaling.formats import FP8_MAX
 # fmt: off
 @triton.jit
 def _write_tile(
-    tile: tl.tensor,
-    a: tl.tensor, b: tl.tensor, out: tl.tensor, M: tl.tensor, N: tl.tensor, K: tl.tensor,
+    m0: tl.tensor, n0: tl.tensor, a: tl.tensor, b: tl.tensor, out_tiles: tl.tensor,
+    out: tl.tensor, M: tl.tensor, N: tl.tensor, K: tl.tensor,
     stride_a: tl.tensor, stride_b: tl.tensor, stride_out: tl.tensor,
     scale_a: tl.tensor, scale_b: tl.tensor, bias: tl.tensor, scale_result: tl.tensor,
     blocks_a: tl.tensor, row_stride_a: tl.tensor, k_stride_a: tl.tensor,
     blocks_b: tl.tensor, row_stride_b: tl.tensor, k_stride_b: tl.tensor,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP_M: tl.constexpr,
-    ACCESS_A: tl.constexpr, FORMAT_A: tl.constexpr, RECIPE_A: tl.constexpr, LAYOUT_A: tl.constexpr,
-    ACCESS_B: tl.constexpr, FORMAT_B: tl.constexpr, RECIPE_B: tl.constexpr, LAYOUT_B: tl.constexpr,
-    MULTIPLY: tl.constexpr, PROMOTE_EVERY: tl.constexpr, SWAP: tl.constexpr,
-    HALVES: tl.constexpr, STAGES: tl.constexpr, UNROLL: tl.constexpr,
-    SPLITS: tl.constexpr, SATURATE_AT: tl.constexpr,
+    FORMAT_A: tl.constexpr, RECIPE_A: tl.constexpr, LAYOUT_A: tl.constexpr,
+    FORMAT_B: tl.constexpr, RECIPE_B: tl.constexpr, LAYOUT_B: tl.constexpr,
+    MULTIPLY: tl.constexpr, PROMOTE_EVERY: tl.constexpr, SATURATE_AT: tl.constexpr,
+    SPLITS: tl.constexpr, SWAP: tl.constexpr, UNROLL: tl.constexpr, EARLY_SCALES: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
+    ACCESS_A: tl.constexpr, ACCESS_B: tl.constexpr, HALVES: tl.constexpr, DEFERRED: tl.constexpr,
 ) -> None:
-    m0, n0 = tile_origin(tile, M, N, BLOCK_M, BLOCK_N, GROUP_M)
+    m = m0 + tl.arange(0, BLOCK_M)
+    n = n0 + tl.arange(0, BLOCK_N)
+    EARLY: tl.constexpr = EARLY_SCALES and (blocks_b is None)
+    if EARLY:
+        by_row = load_scale(scale_a, m, M, RECIPE_A, 1)
+        by_column = load_scale(scale_b, n, N, RECIPE_B, 0)
     start, stop = k_range(K, BLOCK_K, SPLITS)
     acc = tile_product(a, b, m0, n0, M, N, start, stop, stride_a, stride_b, blocks_a, blocks_b,
                        0, 0, row_stride_a, k_stride_a, row_stride_b, k_stride_b,
                        BLOCK_M, BLOCK_N, BLOCK_K, ACCESS_A, FORMAT_A, RECIPE_A, LAYOUT_A,
                        ACCESS_B, FORMAT_B, RECIPE_B, LAYOUT_B, MULTIPLY, PROMOTE_EVERY, SWAP,
-                       HALVES, STAGES, UNROLL)
-    m = m0 + tl.arange(0, BLOCK_M)
-    n = n0 + tl.arange(0, BLOCK_N)
-    acc = scale_tile(acc, m, n, M, N, scale_a, scale_b, RECIPE_A, RECIPE_B)
-    acc = finish_tile(acc, n, N, bias, scale_result, SATURATE_AT)
-    mask = (m[:, None] < M) & (n[None, :] < N)
-    tl.store(out + m[:, None] * stride_out + n[None, :], narrow(acc, out, SATURATE_AT), mask)
+                       HALVES, STAGES, UNROLL, DEFERRED, EARLY_SCALES)
+    if EARLY:
+        acc = acc * by_row * by_column
+    else:
+        acc = scale_tile(acc, m, n, M, N, scale_a, scale_b, RECIPE_A, RECIPE_B)
+    result = narrow(finish_tile(acc, n, N, bias, scale_result, SATURATE_AT), out, SATURATE_AT)
+    if out_tiles is None:
+        mask = (m[:, None] < M) & (n[None, :] < N)
+        tl.store(out + m[:, None] * stride_out + n[None, :], result, mask)
+    elif HALVES == 1:
+        out_tiles.store([m0, n0], result)
+    else:  # two programs share a core, with shared memory left for half a tile each
+        top, bottom = result.reshape(2, BLOCK_M // 2, BLOCK_N).permute(1, 2, 0).split()
+        out_tiles.store([m0, n0], top)
+        out_tiles.store([m0 + BLOCK_M // 2, n0], bottom)
 
 
 # M is the token count: specialising on it would compile again as batches change.
 @triton.jit(do_not_specialize=["M", "k_stride_a"])
 def scaled_mm_kernel(
-    a: tl.tensor, b: tl.tensor, out: tl.tensor, M: tl.tensor, N: tl.tensor, K: tl.tensor,
+    a: tl.tensor, b: tl.tensor, tail_a: tl.tensor, tail_b: tl.tensor, out_tiles: tl.tensor,
+    out: tl.tensor, M: tl.tensor, N: tl.tensor, K: tl.tensor,
     stride_a: tl.tensor, stride_b: tl.tensor, stride_out: tl.tensor,
     scale_a: tl.tensor, scale_b: tl.tensor, bias: tl.tensor, scale_result: tl.tensor,
     blocks_a: tl.tensor, row_stride_a: tl.tensor, k_stride_a: tl.tensor,
     blocks_b: tl.tensor, row_stride_b: tl.tensor, k_stride_b: tl.tensor,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP_M: tl.constexpr,
-    ACCESS_A: tl.constexpr, FORMAT_A: tl.constexpr, RECIPE_A: tl.constexpr, LAYOUT_A: tl.constexpr,
-    ACCESS_B: tl.constexpr, FORMAT_B: tl.constexpr, RECIPE_B: tl.constexpr, LAYOUT_B: tl.constexpr,
-    MULTIPLY: tl.constexpr, PROMOTE_EVERY: tl.constexpr, SWAP: tl.constexpr,
-    HALVES: tl.constexpr, STAGES: tl.constexpr, UNROLL: tl.constexpr,
-    SPLITS: tl.constexpr, SATURATE_AT: tl.constexpr,
-    FLATTEN: tl.constexpr, LONG_OFFSETS: tl.constexpr,
+    FORMAT_A: tl.constexpr, RECIPE_A: tl.constexpr, LAYOUT_A: tl.constexpr,
+    FORMAT_B: tl.constexpr, RECIPE_B: tl.constexpr, LAYOUT_B: tl.constexpr,
+    MULTIPLY: tl.constexpr, PROMOTE_EVERY: tl.constexpr, SATURATE_AT: tl.constexpr,
+    SPLITS: tl.constexpr, SWAP: tl.constexpr, UNROLL: tl.constexpr, EARLY_SCALES: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
+    ACCESS_A: tl.constexpr, ACCESS_B: tl.constexpr, HALVES: tl.constexpr, DEFERRED: tl.constexpr,
+    TAIL_M: tl.constexpr, TAIL_N: tl.constexpr, TAIL_K: tl.constexpr, TAIL_STAGES: tl.constexpr,
+    TAIL_ACCESS: tl.constexpr, TAIL_DEFERRED: tl.constexpr, TAIL_TILES: tl.constexpr,
+    GROUP_M: tl.constexpr, FLATTEN: tl.constexpr, LONG_OFFSETS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:
+    await_inputs(OVERLAP)
     if LONG_OFFSETS:
         stride_a, stride_b = tl.cast(stride_a, tl.int64), tl.cast(stride_b, tl.int64)
         row_stride_a, k_stride_a = tl.cast(row_stride_a, tl.int64), tl.cast(k_stride_a, tl.int64)
@@ -74,24 +101,38 @@ def scaled_mm_kernel(
         stride_out = tl.cast(stride_out, tl.int64)
     if SPLITS > 1:
         out += tl.program_id(1) * M * stride_out
+    program, programs = tl.program_id(0), tl.num_programs(0)
     tiles = tl.cdiv(M, BLOCK_M) * tl.cdiv(N, BLOCK_N)
+    whole = whole_tiles(tiles, programs, TAIL_TILES) if TAIL_TILES else tiles
     # Two loops, because Triton-Ascend 3.2 refuses the `flatten` keyword whatever its value.
     if FLATTEN:
-        for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
-            _write_tile(tile, a, b, out, M, N, K, stride_a, stride_b, stride_out, scale_a, scale_b,
-                        bias, scale_result, blocks_a, row_stride_a, k_stride_a,
-                        blocks_b, row_stride_b, k_stride_b, BLOCK_M, BLOCK_N, BLOCK_K, GROUP_M,
-                        ACCESS_A, FORMAT_A, RECIPE_A, LAYOUT_A, ACCESS_B, FORMAT_B, RECIPE_B,
-                        LAYOUT_B, MULTIPLY, PROMOTE_EVERY, SWAP, HALVES, STAGES, UNROLL,
-                        SPLITS, SATURATE_AT)
+        for tile in tl.range(program, whole, programs, flatten=True):
+            m0, n0 = tile_origin(tile, M, N, BLOCK_M, BLOCK_N, GROUP_M)
+            _write_tile(m0, n0, a, b, out_tiles, out, M, N, K, stride_a, stride_b, stride_out,
+                        scale_a, scale_b, bias, scale_result, blocks_a, row_stride_a, k_stride_a,
+                        blocks_b, row_stride_b, k_stride_b, FORMAT_A, RECIPE_A, LAYOUT_A,
+                        FORMAT_B, RECIPE_B, LAYOUT_B, MULTIPLY, PROMOTE_EVERY, SATURATE_AT,
+                        SPLITS, SWAP, UNROLL, EARLY_SCALES,
+                        BLOCK_M, BLOCK_N, BLOCK_K, STAGES, ACCESS_A, ACCESS_B, HALVES, DEFERRED)
     else:
-        for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
-            _write_tile(tile, a, b, out, M, N, K, stride_a, stride_b, stride_out, scale_a, scale_b,
-                        bias, scale_result, blocks_a, row_stride_a, k_stride_a,
-                        blocks_b, row_stride_b, k_stride_b, BLOCK_M, BLOCK_N, BLOCK_K, GROUP_M,
-                        ACCESS_A, FORMAT_A, RECIPE_A, LAYOUT_A, ACCESS_B, FORMAT_B, RECIPE_B,
-                        LAYOUT_B, MULTIPLY, PROMOTE_EVERY, SWAP, HALVES, STAGES, UNROLL,
-                        SPLITS, SATURATE_AT)
+        for tile in range(program, whole, programs):
+            m0, n0 = tile_origin(tile, M, N, BLOCK_M, BLOCK_N, GROUP_M)
+            _write_tile(m0, n0, a, b, out_tiles, out, M, N, K, stride_a, stride_b, stride_out,
+                        scale_a, scale_b, bias, scale_result, blocks_a, row_stride_a, k_stride_a,
+                        blocks_b, row_stride_b, k_stride_b, FORMAT_A, RECIPE_A, LAYOUT_A,
+                        FORMAT_B, RECIPE_B, LAYOUT_B, MULTIPLY, PROMOTE_EVERY, SATURATE_AT,
+                        SPLITS, SWAP, UNROLL, EARLY_SCALES,
+                        BLOCK_M, BLOCK_N, BLOCK_K, STAGES, ACCESS_A, ACCESS_B, HALVES, DEFERRED)
+    if TAIL_TILES:
+        PARTS: tl.constexpr = BLOCK_M * BLOCK_N // (TAIL_M * TAIL_N)
+        for part in range(whole * PARTS + program, tiles * PARTS, programs):
+            m0, n0 = part_origin(part, M, N, BLOCK_M, BLOCK_N, GROUP_M, TAIL_M, TAIL_N)
+            _write_tile(m0, n0, tail_a, tail_b, None, out, M, N, K, stride_a, stride_b, stride_out,
+                        scale_a, scale_b, bias, scale_result, blocks_a, row_stride_a, k_stride_a,
+                        blocks_b, row_stride_b, k_stride_b, FORMAT_A, RECIPE_A, LAYOUT_A,
+                        FORMAT_B, RECIPE_B, LAYOUT_B, MULTIPLY, PROMOTE_EVERY, SATURATE_AT,
+                        SPLITS, SWAP, UNROLL, EARLY_SCALES, TAIL_M, TAIL_N, TAIL_K, TAIL_STAGES,
+                        TAIL_ACCESS, TAIL_ACCESS, 1, TAIL_DEFERRED)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -99,7 +140,9 @@ def sum_splits_kernel(
     partials: tl.tensor, out: tl.tensor, bias: tl.tensor, scale_result: tl.tensor,
     M: tl.tensor, N: tl.tensor, stride_out: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLITS: tl.constexpr, SATURATE_AT: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    await_inputs(OVERLAP)
     m = tl.arange(0, BLOCK_M)
     n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     acc = sum_splits(partials, m, n, M, N, SPLITS)
@@ -117,10 +160,13 @@ def gemm_launches(
     limit, out = FP8_MAX.get(out.dtype), as_stored(out, config.multiply == "bytes")
     finish = {"bias": inputs.bias, "scale_result": inputs.scale_result, "SATURATE_AT": limit}
     sums = out if splits == 1 else out.new_empty((splits * gemm.m, gemm.n), dtype=torch.float32)
+    stored_rows = tile.m // tile.halves
     product = Launch(
         scaled_mm_kernel,
         (min(config.max_programs, tile.count(gemm.m, gemm.n)), splits, 1),
+        scratch=[sums] * (splits > 1),
         out=sums,
+        out_tiles=descriptor(sums, stored_rows, tile.n) if tile.stores_tiles else None,
         M=gemm.m,
         N=gemm.n,
         K=gemm.k,
@@ -130,6 +176,7 @@ def gemm_launches(
         LONG_OFFSETS=config.long_offsets,
         **(finish if splits == 1 else dict.fromkeys(finish)),
         **operand_arguments(gemm, config, inputs),
+        **_tail_arguments(config, inputs),
     )
     if splits == 1:
         return [product]
@@ -145,5 +192,20 @@ def gemm_launches(
         BLOCK_N=tile.n,
         SPLITS=splits,
         **finish,
+        **overlap_arguments(config.overlap),
     )
     return [product, total]
+
+
+def _tail_arguments(config: GemmConfig, inputs: Inputs) -> dict[str, object]:
+    tail, switches = config.tail, config.tail_constexprs()
+    if tail is None:
+        return switches | {"tail_a": None, "tail_b": None}
+    a, b = inputs.a.data, inputs.b.data
+    if tail.pointers:
+        return switches | {"tail_a": a, "tail_b": b}
+    width = config.load_width(tail)
+    return switches | {
+        "tail_a": descriptor(a, tail.m, width),
+        "tail_b": descriptor(b, tail.n, width),
+    }

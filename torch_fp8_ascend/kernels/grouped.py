@@ -6,6 +6,7 @@ import triton.language as tl
 
 from torch_fp8_ascend.kernels.codecs import narrow
 from torch_fp8_ascend.kernels.config import GemmConfig
+from torch_fp8_ascend.kernels.hints import await_inputs
 from torch_fp8_ascend.kernels.launch import Launch
 from torch_fp8_ascend.kernels.mainloop import finish_tile, scale_tile, tile_origin, tile_product
 from torch_fp8_ascend.kernels.operands import Inputs, as_stored, operand_arguments, run_stride
@@ -73,10 +74,12 @@ def grouped_mm_kernel(
     ACCESS_B: tl.constexpr, FORMAT_B: tl.constexpr, RECIPE_B: tl.constexpr, LAYOUT_B: tl.constexpr,
     MULTIPLY: tl.constexpr, PROMOTE_EVERY: tl.constexpr, SWAP: tl.constexpr,
     HALVES: tl.constexpr, STAGES: tl.constexpr, UNROLL: tl.constexpr,
-    SATURATE_AT: tl.constexpr, LONG_OFFSETS: tl.constexpr,
+    DEFERRED: tl.constexpr, EARLY_SCALES: tl.constexpr,
+    SATURATE_AT: tl.constexpr, LONG_OFFSETS: tl.constexpr, OVERLAP: tl.constexpr,
     CUT: tl.constexpr, CUT_A: tl.constexpr, CUT_B: tl.constexpr, K_PARTS: tl.constexpr,
 ) -> None:
     """Each `step_` leads from one group's tensor to the next, and is 0 where they share one."""
+    await_inputs(OVERLAP)
     if LONG_OFFSETS:
         stride_a, stride_b = tl.cast(stride_a, tl.int64), tl.cast(stride_b, tl.int64)
         row_stride_a, k_stride_a = tl.cast(row_stride_a, tl.int64), tl.cast(k_stride_a, tl.int64)
@@ -142,7 +145,7 @@ def grouped_mm_kernel(
                     None if blocks_b is None else own_b, first_a + shift_a, first_b + shift_b,
                     own_stride_a, k_stride_a, own_stride_b, k_stride_b, BLOCK_M, BLOCK_N, BLOCK_K,
                     ACCESS_A, FORMAT_A, RECIPE_A, LAYOUT_A, ACCESS_B, FORMAT_B, RECIPE_B, LAYOUT_B,
-                    MULTIPLY, PROMOTE_EVERY, SWAP, HALVES, STAGES, UNROLL)
+                    MULTIPLY, PROMOTE_EVERY, SWAP, HALVES, STAGES, UNROLL, DEFERRED, EARLY_SCALES)
                 if part == 0:
                     acc = product
                 else:

@@ -1,14 +1,26 @@
 """One launch of a kernel, which can be repeated on other tensors that lie as these do."""
 
+import copy
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from torch_fp8_ascend.kernels.config import Overlap
+
+Grid = tuple[int, int, int]
+
+
+def overlap_arguments(overlap: Overlap) -> dict[str, object]:
+    """Only NVIDIA's backend knows the launch option."""
+    return {"OVERLAP": overlap} | ({"launch_pdl": True} if overlap else {})
+
 
 class Launch:
-    def __init__(self, kernel: Any, grid: tuple[int, int, int], **arguments: Any) -> None:
-        self.kernel, self.grid, self.arguments = kernel, grid, arguments
+    def __init__(self, kernel: Any, grid: Grid, scratch: Any = (), **arguments: Any) -> None:
+        """`scratch` lists the tensors that it writes for a later launch alone to read."""
+        self.kernel, self.grid, self.scratch, self.arguments = kernel, grid, scratch, arguments
         self.compiled: Any = None
 
     def run(self) -> None:
@@ -20,39 +32,27 @@ class Launch:
 
 
 class Repeat:
-    """A launch that has run, with none of its tensors kept alive."""
+    """A launch that has run, with none of its tensors kept alive.
 
-    def __init__(self, launch: Launch, sources: Mapping[str, int], direct: bool) -> None:
-        """`sources` gives each tensor argument's place in the list that a call will pass.
+    It goes through Triton's dispatch, which on an NPU keeps it in torch_npu's task queue.
+    """
 
-        `direct` skips Triton's dispatch. That is for CUDA: an NPU's launches stay with
-        Triton-Ascend, which puts them in torch_npu's task queue.
-        """
+    def __init__(self, launch: Launch, sources: Mapping[str, int]) -> None:
+        """`sources` gives each tensor argument's place in the list that a call will pass."""
         self._kernel, self._grid = launch.kernel, launch.grid
-        self._compiled = launch.compiled if direct else None
-        tensors, arguments = launch.tensors(), dict(launch.arguments)
-        self._slots: list[tuple[Any, int, torch.dtype, Any]] = []
-        names = self._kernel.arg_names if direct else None
-        for name, source in sources.items():
-            given, arguments[name] = arguments[name], None
-            descriptor = None
-            if given is not tensors[name]:
-                descriptor = type(given), vars(given) | {"base": None}
-            place = names.index(name) if names else name
-            self._slots.append((place, source, tensors[name].dtype, descriptor))
-        self._values: Any = [arguments[name] for name in names] if names else arguments
+        self._arguments = launch.arguments | dict.fromkeys(sources)
+        self._slots = []
+        for name, tensor in launch.tensors().items():
+            given, descriptor = launch.arguments[name], None
+            if given is not tensor:
+                descriptor = copy.copy(given)
+                descriptor.base = None
+            self._slots.append((name, sources[name], tensor.dtype, descriptor))
 
-    def __call__(self, tensors: list[Any]) -> None:
-        values = self._values.copy()
-        for place, source, dtype, descriptor in self._slots:
-            value = tensors[source]
-            if self._compiled is None and value.dtype != dtype:
-                value = value.view(dtype)
-            if descriptor:  # its fields were checked the first time
-                base, value = value, object.__new__(descriptor[0])
-                value.__dict__.update(descriptor[1], base=base)
-            values[place] = value
-        if self._compiled is None:
-            self._kernel[self._grid](**values)
-        else:
-            self._compiled[self._grid](*values)
+    def __call__(self, tensors: list[torch.Tensor], addresses: list[int], device: int) -> None:
+        arguments = self._arguments.copy()
+        for name, source, dtype, descriptor in self._slots:
+            tensor = tensors[source]
+            tensor = tensor if tensor.dtype == dtype else tensor.view(dtype)
+            arguments[name] = replace(descriptor, base=tensor) if descriptor else tensor
+        self._kernel[self._grid](**arguments)

@@ -9,6 +9,7 @@ import triton.language as tl
 
 from torch_fp8_ascend.kernels.blocks import add_scaled, mx_codes, nvfp4_scales, step_scales
 from torch_fp8_ascend.kernels.codecs import decode, widen
+from torch_fp8_ascend.kernels.hints import finished_here
 from torch_fp8_ascend.kernels.scales import load_scale, saturate
 
 
@@ -27,6 +28,27 @@ def tile_origin(
     rows = tl.minimum(tl.cdiv(M, BLOCK_M) - first_row, GROUP_M)
     within = tile % tiles_per_group
     return (first_row + within % rows) * BLOCK_M, within // rows * BLOCK_N
+
+
+@triton.jit
+def whole_tiles(tiles: tl.tensor, programs: tl.tensor, TAIL_TILES: tl.constexpr) -> tl.tensor:
+    """A last round of up to TAIL_TILES would leave most cores idle, so those are cut in parts."""
+    rest = tiles % programs
+    return tl.where((tiles > programs) & (rest <= TAIL_TILES), tiles - rest, tiles)
+
+
+# fmt: off
+@triton.jit
+def part_origin(
+    part: tl.tensor, M: tl.tensor, N: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    GROUP_M: tl.constexpr, TAIL_M: tl.constexpr, TAIL_N: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """As tile_origin, with every tile cut in parts of TAIL_M by TAIL_N."""
+    DOWN: tl.constexpr = BLOCK_M // TAIL_M
+    ACROSS: tl.constexpr = BLOCK_N // TAIL_N
+    m0, n0 = tile_origin(part // (DOWN * ACROSS), M, N, BLOCK_M, BLOCK_N, GROUP_M)
+    return m0 + part % DOWN * TAIL_M, n0 + part // DOWN % ACROSS * TAIL_N
+# fmt: on
 
 
 @triton.jit
@@ -92,7 +114,10 @@ def multiply_add(
     if MULTIPLY != "fp8":
         x, w = widen(x, w, FORMAT_A, FORMAT_B)
     if SWAP:
-        acc = tl.dot(w, tl.trans(x), acc, max_num_imprecise_acc=PROMOTE_EVERY)
+        x, w = w, x
+    # Triton's own promotion makes Hopper wait for each of its matrix instructions in turn.
+    if x.shape[1] == PROMOTE_EVERY:
+        acc += tl.dot(x, tl.trans(w))
     else:
         acc = tl.dot(x, tl.trans(w), acc, max_num_imprecise_acc=PROMOTE_EVERY)
     return acc
@@ -114,6 +139,30 @@ def multiply_add_fp4(
 
 
 @triton.jit
+def short_products(
+    a: tl.tensor, b: tl.tensor, m0: tl.tensor, n0: tl.tensor, k0: tl.tensor,
+    M: tl.tensor, N: tl.tensor, K: tl.tensor, stride_a: tl.tensor, stride_b: tl.tensor,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    ACCESS_A: tl.constexpr, ACCESS_B: tl.constexpr, LENGTH: tl.constexpr, SWAP: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """One step along K, as separate FP8 products of LENGTH terms each."""
+    products = ()
+    for first in tl.static_range(0, BLOCK_K, LENGTH):
+        w = load_block(b, n0, k0 + first, N, K, stride_b, BLOCK_N, LENGTH, ACCESS_B)
+        x = load_block(a, m0, k0 + first, M, K, stride_a, BLOCK_M, LENGTH, ACCESS_A)
+        empty = empty_sum(BLOCK_M, BLOCK_N, SWAP)
+        products += (multiply_add(empty, x, w, None, None, "fp8", None, SWAP),)  # type: ignore
+    return products
+
+
+@triton.jit
+def add_all(acc: tl.tensor, products: tl.tensor) -> tl.tensor:
+    for index in tl.static_range(len(products)):
+        acc += products[index]
+    return acc
+
+
+@triton.jit
 def tile_product(
     a: tl.tensor, b: tl.tensor, m0: tl.tensor, n0: tl.tensor, M: tl.tensor, N: tl.tensor,
     start: tl.tensor, stop: tl.tensor, stride_a: tl.tensor, stride_b: tl.tensor,
@@ -124,6 +173,7 @@ def tile_product(
     ACCESS_B: tl.constexpr, FORMAT_B: tl.constexpr, RECIPE_B: tl.constexpr, LAYOUT_B: tl.constexpr,
     MULTIPLY: tl.constexpr, PROMOTE_EVERY: tl.constexpr, SWAP: tl.constexpr,
     HALVES: tl.constexpr, STAGES: tl.constexpr, UNROLL: tl.constexpr,
+    DEFERRED: tl.constexpr, EARLY_SCALES: tl.constexpr,
 ) -> tl.tensor:
     """One fp32 tile of A @ B over k from `start` to `stop`, with the scales that change along K.
 
@@ -133,56 +183,81 @@ def tile_product(
     PACKED: tl.constexpr = 2 if FORMAT_B == "e2m1" else 1
     acc, other_half = empty_sum(ROWS, BLOCK_N, SWAP), empty_sum(ROWS, BLOCK_N, SWAP)
     R, c0, C = M - shift_a, n0 - shift_b, N - shift_b
-    for k0 in tl.range(start, stop, BLOCK_K, num_stages=STAGES, loop_unroll_factor=UNROLL):
-        w = load_block(b, n0, k0 // PACKED, N, stop // PACKED, stride_b,
-                       BLOCK_N, BLOCK_K // PACKED, ACCESS_B)
-        if blocks_b is None:
-            scale_w = 1.0
-        elif MULTIPLY == "dot_scaled":
-            scale_w = mx_codes(blocks_b, c0, C, k0, stop, row_stride_b, BLOCK_N, BLOCK_K)
-        elif RECIPE_B == "1x16":
-            scale_w = nvfp4_scales(blocks_b, c0, C, k0, stop, row_stride_b, k_stride_b,
-                                   BLOCK_N, BLOCK_K, LAYOUT_B)
+    AHEAD: tl.constexpr = EARLY_SCALES and (blocks_b is not None)
+    if AHEAD:  # each step then loads the scales of the next
+        k = tl.minimum(start, stop - 1)
+        next_w = step_scales(blocks_b, c0, C, k, row_stride_b, k_stride_b,
+                             BLOCK_N, RECIPE_B, LAYOUT_B, 1 if SWAP else 0)
+        next_x = step_scales(blocks_a, m0 - shift_a, R, k, row_stride_a, k_stride_a,
+                             ROWS, RECIPE_A, LAYOUT_A, 0 if SWAP else 1)
+        next_half = step_scales(blocks_a, m0 + BLOCK_M - ROWS - shift_a, R, k, row_stride_a,
+                                k_stride_a, ROWS, RECIPE_A, LAYOUT_A, 0 if SWAP else 1)
+    if DEFERRED:
+        products = (acc,) * (BLOCK_K // PROMOTE_EVERY)
+    # Given to the loop, the stages would take the scales through shared memory.
+    LOOP_STAGES: tl.constexpr = None if AHEAD else STAGES
+    for k0 in tl.range(start, stop, BLOCK_K, num_stages=LOOP_STAGES, loop_unroll_factor=UNROLL):
+        if DEFERRED:
+            # Triton waits for a product at once, unless only a branch reads it. This way the next
+            # loads are issued while the matrix unit works.
+            products = short_products(a, b, m0, n0, k0, M, N, stop, stride_a, stride_b, BLOCK_M,
+                                      BLOCK_N, BLOCK_K, ACCESS_A, ACCESS_B, PROMOTE_EVERY, SWAP)
+            if k0 + BLOCK_K < stop:
+                acc = add_all(acc, products)
         else:
-            scale_w = step_scales(blocks_b, c0, C, k0, row_stride_b, k_stride_b,
-                                  BLOCK_N, RECIPE_B, LAYOUT_B, 1 if SWAP else 0)
-        for half in tl.static_range(HALVES):
-            x = load_block(a, m0 + half * ROWS, k0 // PACKED, M, stop // PACKED, stride_a,
-                           ROWS, BLOCK_K // PACKED, ACCESS_A)
-            r0 = m0 + half * ROWS - shift_a
+            k = tl.minimum(k0 + BLOCK_K, stop - 1) if AHEAD else k0
+            w = load_block(b, n0, k0 // PACKED, N, stop // PACKED, stride_b,
+                           BLOCK_N, BLOCK_K // PACKED, ACCESS_B)
             if blocks_b is None:
-                acc = multiply_add(acc, x, w, FORMAT_A, FORMAT_B, MULTIPLY, PROMOTE_EVERY, SWAP)
+                scale_w = 1.0
             elif MULTIPLY == "dot_scaled":
-                scale_x = mx_codes(blocks_a, r0, R, k0, stop, row_stride_a, ROWS, BLOCK_K)
-                acc = tl.dot_scaled(x, scale_x, FORMAT_A, tl.trans(w), scale_w, FORMAT_B, acc)
+                scale_w = mx_codes(blocks_b, c0, C, k, stop, row_stride_b, BLOCK_N, BLOCK_K)
             elif RECIPE_B == "1x16":
-                scale_x = nvfp4_scales(blocks_a, r0, R, k0, stop, row_stride_a, k_stride_a,
-                                       ROWS, BLOCK_K, LAYOUT_A)
-                acc = multiply_add_fp4(acc, x, w, scale_x, scale_w, SWAP)
-            else:  # a step is one block, whose product is scaled as it joins the sum
-                if blocks_a is not None:
-                    scale_x = step_scales(blocks_a, r0, R, k0, row_stride_a, k_stride_a,
-                                          ROWS, RECIPE_A, LAYOUT_A, 0 if SWAP else 1)
-                step = empty_sum(ROWS, BLOCK_N, SWAP)
-                if FORMAT_B == "e2m1":
-                    step = multiply_add_fp4(step, x, w, None, None, SWAP)
-                else:
-                    step = multiply_add(step, x, w, FORMAT_A, FORMAT_B, MULTIPLY, None, SWAP)
-                acc = add_scaled(acc, step, None if blocks_a is None else scale_x, scale_w,
-                                 RECIPE_B, MULTIPLY)
-            if HALVES == 2:
-                acc, other_half = other_half, _finished_here(acc) if half == 0 else acc
+                scale_w = nvfp4_scales(blocks_b, c0, C, k, stop, row_stride_b, k_stride_b,
+                                       BLOCK_N, BLOCK_K, LAYOUT_B)
+            else:
+                scale_w = step_scales(blocks_b, c0, C, k, row_stride_b, k_stride_b,
+                                      BLOCK_N, RECIPE_B, LAYOUT_B, 1 if SWAP else 0)
+            if AHEAD:
+                scale_w, next_w = next_w, scale_w
+            for half in tl.static_range(HALVES):
+                x = load_block(a, m0 + half * ROWS, k0 // PACKED, M, stop // PACKED, stride_a,
+                               ROWS, BLOCK_K // PACKED, ACCESS_A)
+                r0 = m0 + half * ROWS - shift_a
+                if blocks_b is None:
+                    acc = multiply_add(acc, x, w, FORMAT_A, FORMAT_B, MULTIPLY, PROMOTE_EVERY, SWAP)
+                elif MULTIPLY == "dot_scaled":
+                    scale_x = mx_codes(blocks_a, r0, R, k, stop, row_stride_a, ROWS, BLOCK_K)
+                    acc = tl.dot_scaled(x, scale_x, FORMAT_A, tl.trans(w), scale_w, FORMAT_B, acc)
+                elif RECIPE_B == "1x16":
+                    scale_x = nvfp4_scales(blocks_a, r0, R, k, stop, row_stride_a, k_stride_a,
+                                           ROWS, BLOCK_K, LAYOUT_A)
+                    acc = multiply_add_fp4(acc, x, w, scale_x, scale_w, SWAP)
+                else:  # a step is one block, whose product is scaled as it joins the sum
+                    if blocks_a is not None:
+                        scale_x = step_scales(blocks_a, r0, R, k, row_stride_a, k_stride_a,
+                                              ROWS, RECIPE_A, LAYOUT_A, 0 if SWAP else 1)
+                    if AHEAD:
+                        if half == 0:
+                            scale_x, next_x = next_x, scale_x
+                        else:
+                            scale_x, next_half = next_half, scale_x
+                    step = empty_sum(ROWS, BLOCK_N, SWAP)
+                    if FORMAT_B == "e2m1":
+                        step = multiply_add_fp4(step, x, w, None, None, SWAP)
+                    else:
+                        step = multiply_add(step, x, w, FORMAT_A, FORMAT_B, MULTIPLY, None, SWAP)
+                    acc = add_scaled(acc, step, None if blocks_a is None else scale_x, scale_w,
+                                     RECIPE_B, MULTIPLY)
+                if HALVES == 2:
+                    acc, other_half = other_half, finished_here(acc) if half == 0 else acc
+    if DEFERRED:
+        acc = add_all(acc, products)
     if HALVES == 2:
         acc = tl.reshape(tl.permute(tl.join(acc, other_half), (2, 0, 1)), [BLOCK_M, BLOCK_N])
     if SWAP:
         acc = tl.trans(acc)
     return acc
-
-
-@triton.jit
-def _finished_here(acc: tl.tensor) -> tl.tensor:
-    """Stops NVIDIA's compiler from putting off an addition, and so holding two products at once."""
-    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [acc], tl.float32, False, 1)
 
 
 @triton.jit

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from torch_fp8_ascend.kernels.config import Access, GemmConfig
+from torch_fp8_ascend.kernels.launch import overlap_arguments
 from torch_fp8_ascend.scaling.describe import Gemm
-from torch_fp8_ascend.scaling.formats import FORMAT_NAMES, FP4
+from torch_fp8_ascend.scaling.formats import FORMAT_NAMES
 from torch_fp8_ascend.scaling.sizes import cdiv, round_up
 
 
@@ -56,7 +57,7 @@ def swizzled_strides(k: Any, span: int) -> tuple[Any, int]:
 
 def operand_arguments(gemm: Gemm, config: GemmConfig, inputs: Inputs) -> dict[str, Any]:
     tile = config.tile
-    arguments = format_switches(gemm) | config.constexprs()
+    arguments = format_switches(gemm) | config.constexprs() | overlap_arguments(config.overlap)
     for side, operand, tensors, access, rows in (
         ("a", gemm.a, inputs.a, config.access_a, tile.m // tile.halves),
         ("b", gemm.b, inputs.b, config.access_b, tile.n),
@@ -68,11 +69,9 @@ def operand_arguments(gemm: Gemm, config: GemmConfig, inputs: Inputs) -> dict[st
         else:
             first = tensors.data.dim() - 2
             strides = tensors.blocks.stride(first), tensors.blocks.stride(first + 1)
-        width = tile.k // 2 if operand.dtype == FP4 else tile.k
+        data, width = as_stored(tensors.data, config.multiply == "bytes"), config.load_width(tile)
         arguments |= {
-            side: _source(
-                as_stored(tensors.data, config.multiply == "bytes"), access, [rows, width]
-            ),
+            side: descriptor(data, rows, width) if access == "descriptor" else data,
             f"stride_{side}": run_stride(tensors.data, access),
             f"scale_{side}": tensors.scale,
             f"blocks_{side}": tensors.blocks,
@@ -88,10 +87,8 @@ def run_stride(matrix: torch.Tensor, access: Access = "k_contiguous") -> int:
     return max(matrix.stride(outer), matrix.shape[inner])
 
 
-def _source(data: torch.Tensor, access: Access, block: list[int]) -> object:
-    if access != "descriptor":
-        return data
+def descriptor(data: torch.Tensor, rows: int, width: int) -> object:
     from triton.tools.tensor_descriptor import TensorDescriptor  # absent in Triton-Ascend 3.2
 
     shape = [data.shape[:-1].numel(), data.shape[-1]]  # a stack is read as one tall matrix
-    return TensorDescriptor(data, shape, [run_stride(data), 1], block)
+    return TensorDescriptor(data, shape, [run_stride(data), 1], [rows, width])

@@ -1,12 +1,16 @@
 """Dynamic quantisation: scale = max(amax / FP8_MAX, TINY), data = fp8(x / scale), all in fp32."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 
 from torch_fp8_ascend.kernels.codecs import decode, narrow
 from torch_fp8_ascend.kernels.config import RowConfig
-from torch_fp8_ascend.kernels.operands import as_stored
+from torch_fp8_ascend.kernels.hints import await_inputs
+from torch_fp8_ascend.kernels.launch import Launch, overlap_arguments
+from torch_fp8_ascend.kernels.operands import as_stored, run_stride
 from torch_fp8_ascend.kernels.scales import (
     divide_by_scale,
     largest_partial,
@@ -31,7 +35,8 @@ def scale_for(amax_bits: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
 def to_fp8(
     x: tl.tensor, scale: tl.tensor, data: tl.tensor, LIMIT: tl.constexpr, BY_FMA: tl.constexpr
 ) -> tl.tensor:
-    return narrow(saturate(divide_by_scale(x, scale, BY_FMA), LIMIT), data, LIMIT)
+    """For a scale that comes from the amax of x."""
+    return narrow(saturate(divide_by_scale(x, scale, BY_FMA, True), LIMIT), data, LIMIT)
 
 
 @triton.jit
@@ -69,8 +74,9 @@ def row_numbers(first: tl.tensor, ROWS: tl.constexpr, LONG_OFFSETS: tl.constexpr
 @triton.jit(do_not_specialize=["M"])
 def partial_amax_kernel(
     x: tl.tensor, partials: tl.tensor, M: tl.tensor, K: tl.tensor, stride: tl.tensor,
-    ROWS: tl.constexpr, BLOCK_K: tl.constexpr, LONG_OFFSETS: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK_K: tl.constexpr, LONG_OFFSETS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:
+    await_inputs(OVERLAP)
     largest = tl.zeros((ROWS, BLOCK_K), tl.int32)
     for m0 in range(tl.program_id(0) * ROWS, M, tl.num_programs(0) * ROWS):
         m = row_numbers(m0, ROWS, LONG_OFFSETS)
@@ -85,8 +91,9 @@ def quantize_tensor_kernel(
     x: tl.tensor, data: tl.tensor, scale: tl.tensor, partials: tl.tensor, partial_count: tl.tensor,
     M: tl.tensor, K: tl.tensor, stride: tl.tensor, ROWS: tl.constexpr, BLOCK_K: tl.constexpr,
     LONG_OFFSETS: tl.constexpr, PARTIALS: tl.constexpr, LIMIT: tl.constexpr,
-    BY_FMA: tl.constexpr,
+    BY_FMA: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:
+    await_inputs(OVERLAP)
     s = scale_for(largest_partial(partials, partial_count, PARTIALS), LIMIT)
     if tl.program_id(0) == 0:
         tl.store(scale + tl.arange(0, 1)[:, None], s)
@@ -102,8 +109,9 @@ def quantize_tensor_kernel(
 def quantize_rows_kernel(
     x: tl.tensor, data: tl.tensor, scale: tl.tensor, M: tl.tensor, K: tl.tensor, stride: tl.tensor,
     ROWS: tl.constexpr, BLOCK_K: tl.constexpr, LONG_OFFSETS: tl.constexpr,
-    WHOLE_ROW: tl.constexpr, LIMIT: tl.constexpr, BY_FMA: tl.constexpr,
+    WHOLE_ROW: tl.constexpr, LIMIT: tl.constexpr, BY_FMA: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:
+    await_inputs(OVERLAP)
     k = tl.arange(0, BLOCK_K)
     for m0 in range(tl.program_id(0) * ROWS, M, tl.num_programs(0) * ROWS):
         m = row_numbers(m0, ROWS, LONG_OFFSETS)
@@ -127,9 +135,10 @@ def quantize_rows_kernel(
 def rescale_kernel(
     x: tl.tensor, out: tl.tensor, scale: tl.tensor, M: tl.tensor, K: tl.tensor, stride: tl.tensor,
     ROWS: tl.constexpr, BLOCK_K: tl.constexpr, LONG_OFFSETS: tl.constexpr, RECIPE: tl.constexpr,
-    FORMAT: tl.constexpr, LIMIT: tl.constexpr, BY_FMA: tl.constexpr,
+    FORMAT: tl.constexpr, LIMIT: tl.constexpr, BY_FMA: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:
     """With a given scale: into FP8 if there is a LIMIT, and otherwise out of it."""
+    await_inputs(OVERLAP)
     for m0 in range(tl.program_id(0) * ROWS, M, tl.num_programs(0) * ROWS):
         m = row_numbers(m0, ROWS, LONG_OFFSETS)
         s = load_scale(scale, m, M, RECIPE, 1)
@@ -139,37 +148,39 @@ def rescale_kernel(
             if LIMIT is None:
                 result = (values * s).to(out.dtype.element_ty)
             else:
-                result = to_fp8(values, s + tl.zeros((1, 1), tl.float32), out, LIMIT, BY_FMA)
+                quotient = divide_by_scale(values, s + tl.zeros((1, 1), tl.float32), BY_FMA)
+                result = narrow(saturate(quotient, LIMIT), out, LIMIT)
             store_rows(out, result, m, k, M, K)
 # fmt: on
 
 
-def launch_over_rows(
-    kernel: triton.JITFunction, config: RowConfig, x: torch.Tensor, **arguments: object
-) -> None:
+def _over_rows(
+    kernel: triton.JITFunction, config: RowConfig, x: torch.Tensor, **arguments: Any
+) -> Launch:
     m, k = x.shape
-    kernel[(config.programs(m),)](
+    return Launch(
+        kernel,
+        (config.programs(m), 1, 1),
         x=as_stored(x, config.as_bytes),
         M=m,
         K=k,
-        stride=max(x.stride(0), k),
+        stride=run_stride(x),
         ROWS=config.rows,
         BLOCK_K=config.k,
         LONG_OFFSETS=needs_long_offsets(x),
         num_warps=config.num_warps,
-        **arguments,
+        **arguments | overlap_arguments(config.overlap),
     )
 
 
-def launch_partial_amax(config: RowConfig, x: torch.Tensor) -> torch.Tensor:
+def partial_amax_launch(config: RowConfig, x: torch.Tensor) -> Launch:
     partials = x.new_empty(config.programs(len(x)), dtype=torch.int32)
-    launch_over_rows(partial_amax_kernel, config, x, partials=partials)
-    return partials
+    return _over_rows(partial_amax_kernel, config, x, scratch=[partials], partials=partials)
 
 
-def launch_quantize(
+def quantize_launches(
     config: RowConfig, recipe: Recipe, x: torch.Tensor, data: torch.Tensor, scale: torch.Tensor
-) -> None:
+) -> list[Launch]:
     """`x` is a matrix of contiguous rows; `data` and `scale` are contiguous."""
     shared = {
         "data": as_stored(data, config.as_bytes),
@@ -178,24 +189,24 @@ def launch_quantize(
         "BY_FMA": config.divide_by_fma,
     }
     if recipe is Recipe.ROWWISE:
-        launch_over_rows(quantize_rows_kernel, config, x, WHOLE_ROW=config.whole_row, **shared)
-        return
-    partials = launch_partial_amax(config, x)
-    launch_over_rows(
+        return [_over_rows(quantize_rows_kernel, config, x, WHOLE_ROW=config.whole_row, **shared)]
+    scan = partial_amax_launch(config, x)
+    cast = _over_rows(
         quantize_tensor_kernel,
         config,
         x,
-        partials=partials,
-        partial_count=len(partials),
+        partials=scan.scratch[0],
+        partial_count=len(scan.scratch[0]),
         PARTIALS=triton.next_power_of_2(config.max_programs),
         **shared,
     )
+    return [scan, cast]
 
 
-def launch_rescale(
+def rescale_launches(
     config: RowConfig, recipe: Recipe, x: torch.Tensor, out: torch.Tensor, scale: torch.Tensor
-) -> None:
-    launch_over_rows(
+) -> list[Launch]:
+    launch = _over_rows(
         rescale_kernel,
         config,
         x,
@@ -206,3 +217,4 @@ def launch_rescale(
         LIMIT=FP8_MAX.get(out.dtype),
         BY_FMA=config.divide_by_fma,
     )
+    return [launch]

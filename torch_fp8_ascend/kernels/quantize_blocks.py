@@ -1,12 +1,16 @@
 """Quantisation in blocks along K. Each scale needs only its own block, so one pass does it all."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 
 from torch_fp8_ascend.kernels.codecs import e8m0_halves, narrow
 from torch_fp8_ascend.kernels.config import RowConfig
-from torch_fp8_ascend.kernels.operands import as_stored
+from torch_fp8_ascend.kernels.hints import await_inputs
+from torch_fp8_ascend.kernels.launch import Launch, overlap_arguments
+from torch_fp8_ascend.kernels.operands import as_stored, run_stride
 from torch_fp8_ascend.kernels.quantize import (
     load_rows,
     row_numbers,
@@ -47,8 +51,9 @@ def quantize_blocks_kernel(
     x: tl.tensor, out: tl.tensor, scale: tl.tensor, tiles: tl.tensor, height: tl.tensor,
     K: tl.tensor, stride: tl.tensor, blocks: tl.tensor,
     ROWS: tl.constexpr, BLOCK_K: tl.constexpr, LONG_OFFSETS: tl.constexpr, RECIPE: tl.constexpr,
-    SPAN: tl.constexpr, LIMIT: tl.constexpr, BY_FMA: tl.constexpr,
+    SPAN: tl.constexpr, LIMIT: tl.constexpr, BY_FMA: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:
+    await_inputs(OVERLAP)
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
         m0, M, k0 = _tile(tile, height, K, 128 if RECIPE == "128x128" else ROWS, BLOCK_K)
         m, k = row_numbers(m0, ROWS, LONG_OFFSETS), k0 + tl.arange(0, BLOCK_K)
@@ -84,8 +89,9 @@ def dequantize_blocks_kernel(
     x: tl.tensor, out: tl.tensor, scale: tl.tensor, tiles: tl.tensor, height: tl.tensor,
     K: tl.tensor, stride: tl.tensor, blocks: tl.tensor,
     ROWS: tl.constexpr, BLOCK_K: tl.constexpr, LONG_OFFSETS: tl.constexpr, RECIPE: tl.constexpr,
-    SPAN: tl.constexpr, FORMAT: tl.constexpr,
+    SPAN: tl.constexpr, FORMAT: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:
+    await_inputs(OVERLAP)
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
         m0, M, k0 = _tile(tile, height, K, 128 if RECIPE == "128x128" else ROWS, BLOCK_K)
         k = k0 + tl.arange(0, BLOCK_K)
@@ -110,9 +116,9 @@ def dequantize_blocks_kernel(
 # fmt: on
 
 
-def launch_over_blocks(
+def block_launches(
     config: RowConfig, recipe: Recipe, x: torch.Tensor, out: torch.Tensor, scale: torch.Tensor
-) -> None:
+) -> list[Launch]:
     """Quantises if `out` is FP8, and otherwise dequantises. `x` is `out`'s shape as a matrix."""
     m, k = x.shape
     height, tile_height = (
@@ -120,18 +126,20 @@ def launch_over_blocks(
     )
     tiles = m // height * cdiv(height, tile_height) * cdiv(k, config.k)
     kernel = dequantize_blocks_kernel
-    cast: dict[str, object] = {"FORMAT": FORMAT_NAMES.get(x.dtype)}
+    cast: dict[str, Any] = {"FORMAT": FORMAT_NAMES.get(x.dtype)}
     if out.dtype in FP8_MAX:
         kernel = quantize_blocks_kernel
         cast = {"LIMIT": FP8_MAX[out.dtype], "BY_FMA": config.divide_by_fma}
-    kernel[(min(tiles, config.max_programs),)](
+    launch = Launch(
+        kernel,
+        (min(tiles, config.max_programs), 1, 1),
         x=as_stored(x, config.as_bytes),
         out=as_stored(out, config.as_bytes),
         scale=as_stored(scale, as_bytes=True),
         tiles=tiles,
         height=height,
         K=k,
-        stride=max(x.stride(0), k),
+        stride=run_stride(x),
         blocks=scale.numel() // m,
         ROWS=config.rows,
         BLOCK_K=config.k,
@@ -139,5 +147,6 @@ def launch_over_blocks(
         RECIPE=recipe.value,
         SPAN=recipe.span,
         num_warps=config.num_warps,
-        **cast,
+        **cast | overlap_arguments(config.overlap),
     )
+    return [launch]

@@ -1,14 +1,17 @@
 """Quantises a matrix and its transpose together, reading it once for maxima and once to cast."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 
 from torch_fp8_ascend.kernels.config import RowConfig
-from torch_fp8_ascend.kernels.operands import as_stored
+from torch_fp8_ascend.kernels.launch import Launch
+from torch_fp8_ascend.kernels.operands import as_stored, run_stride
 from torch_fp8_ascend.kernels.quantize import (
-    launch_partial_amax,
     load_rows,
+    partial_amax_launch,
     row_numbers,
     scale_for,
     store_rows,
@@ -70,26 +73,49 @@ def cast_both_kernel(
 # fmt: on
 
 
-def launch_quantize_with_transpose(
+def transposing_launches(
     config: RowConfig, recipe: Recipe, x: torch.Tensor, *outputs: torch.Tensor
-) -> None:
+) -> list[Launch]:
     """`outputs` are contiguous: data, scale, and the same two for the transpose."""
     data, scale, data_t, scale_t = outputs
-    m, k = x.shape
+    (m, k), limit = x.shape, FP8_MAX[data.dtype]
     side = 32 if config.as_bytes else 64  # of a square tile, in whole 32-byte blocks of FP8
-    grid = (min(config.max_programs, cdiv(m, side) * cdiv(k, side)),)
-    matrix = m, k, max(x.stride(0), k), side, needs_long_offsets(x)
+    grid = min(config.max_programs, cdiv(m, side) * cdiv(k, side)), 1, 1
+    matrix: dict[str, Any] = {"x": x, "M": m, "K": k, "stride": run_stride(x), "SIDE": side}
+    matrix["LONG_OFFSETS"] = needs_long_offsets(x)
     if recipe is Recipe.TENSORWISE:
-        by_row = by_column = launch_partial_amax(config, x)[:, None]
+        scan = partial_amax_launch(config, x)
+        by_row = by_column = scan.scratch[0]
     else:
         by_row = x.new_empty((cdiv(k, side), m), dtype=torch.int32)
         by_column = x.new_empty((cdiv(m, side), k), dtype=torch.int32)
-        tile_amax_kernel[grid](x, by_row, by_column, *matrix)
-    limit = FP8_MAX[data.dtype]
-    for partials, scales in ((by_row, scale), (by_column, scale_t)):
-        programs = min(config.max_programs, cdiv(scales.numel(), side))
-        scales_kernel[(programs,)](partials, scales, *partials.shape, side, limit)
-    data, data_t = as_stored(data, config.as_bytes), as_stored(data_t, config.as_bytes)
-    cast_both_kernel[grid](
-        x, data, scale, data_t, scale_t, *matrix, recipe.value, limit, config.divide_by_fma
+        both = by_row, by_column
+        scan = Launch(
+            tile_amax_kernel, grid, both, row_partials=by_row, column_partials=by_column, **matrix
+        )
+    reductions = [
+        Launch(
+            scales_kernel,
+            (min(config.max_programs, cdiv(scales.numel(), side)), 1, 1),
+            partials=partials,
+            scale=scales,
+            parts=len(partials),
+            count=scales.numel(),
+            SIDE=side,
+            LIMIT=limit,
+        )
+        for partials, scales in ((by_row, scale), (by_column, scale_t))
+    ]
+    cast = Launch(
+        cast_both_kernel,
+        grid,
+        data=as_stored(data, config.as_bytes),
+        scale=scale,
+        data_t=as_stored(data_t, config.as_bytes),
+        scale_t=scale_t,
+        RECIPE=recipe.value,
+        LIMIT=limit,
+        BY_FMA=config.divide_by_fma,
+        **matrix,
     )
+    return [scan, *reductions, cast]

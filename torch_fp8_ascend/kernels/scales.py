@@ -39,14 +39,21 @@ def saturate(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _corrected(x: tl.tensor, y: tl.tensor, quotient: tl.tensor, reciprocal: tl.tensor) -> tl.tensor:
+def _newton(x: tl.tensor, y: tl.tensor, quotient: tl.tensor, reciprocal: tl.tensor) -> tl.tensor:
     """One Newton step on an estimate of x / y. The signs are arranged to keep a -0."""
-    better = tl.fma(tl.fma(quotient, y, x * -1.0), reciprocal * -1.0, quotient)
+    return tl.fma(tl.fma(quotient, y, x * -1.0), reciprocal * -1.0, quotient)
+
+
+@triton.jit
+def _corrected(x: tl.tensor, y: tl.tensor, quotient: tl.tensor, reciprocal: tl.tensor) -> tl.tensor:
+    better = _newton(x, y, quotient, reciprocal)
     return tl.where(tl.abs(better) < float("inf"), better, quotient)
 
 
 @triton.jit
-def divide_by_scale(x: tl.tensor, scale: tl.tensor, BY_FMA: tl.constexpr) -> tl.tensor:
+def divide_by_scale(
+    x: tl.tensor, scale: tl.tensor, BY_FMA: tl.constexpr, FROM_AMAX: tl.constexpr = False
+) -> tl.tensor:
     """x / scale, correctly rounded, for a scale that many elements share.
 
     Hopper has no divider. Its div_rn takes these same steps, but finds the reciprocal and branches
@@ -59,7 +66,10 @@ def divide_by_scale(x: tl.tensor, scale: tl.tensor, BY_FMA: tl.constexpr) -> tl.
         x = x * shift
         scale = scale * shift
         reciprocal = tl.div_rn(1.0, scale)
-        quotient = _corrected(x, scale, x * reciprocal, reciprocal)
+        if FROM_AMAX:  # no quotient overflows, so only the scale needs a test for infinity
+            quotient = _newton(x, tl.where(reciprocal == 0, 0.0, scale), x * reciprocal, reciprocal)
+        else:
+            quotient = _corrected(x, scale, x * reciprocal, reciprocal)
     else:
         quotient = tl.div_rn(x, scale)
     return quotient

@@ -105,8 +105,10 @@ def _macros(
         factors = [side_a.value(sources.scale_a)] if sources.scale_a else []
     side_b = Emitter(names, Block("n[None, :]", "N", "BLOCK_N", ""), "b")
     factors += [side_b.value(sources.scale_b)] if sources.scale_b else []
-    side_b.line(" * ".join(["acc = acc", *factors]))
-    return macros | {"apply_scales": f"{side_a.take()}\n{side_b.take()}".strip()}
+    return macros | {
+        "load_scales": f"{side_a.take()}\n{side_b.take()}".strip(),
+        "apply_scales": " * ".join(["acc = acc", *factors]),
+    }
 
 
 def _select(
@@ -124,7 +126,7 @@ def _select(
     for config in configs:
         switches: dict[str, Any] = {
             key: f'"{value}"' if isinstance(value, str) else value  # pasted in as source text
-            for key, value in (config.constexprs() | more).items()
+            for key, value in (config.constexprs() | config.tail_constexprs() | more).items()
         }
         choice = template.generate(
             input_nodes=tuple(inputs.values()),

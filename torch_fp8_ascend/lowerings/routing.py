@@ -19,7 +19,8 @@ from torch_fp8_ascend.scaling.layouts import is_k_contiguous
 from torch_fp8_ascend.scaling.sizes import contiguous_dim, holds
 from torch_fp8_ascend.targets import trust
 from torch_fp8_ascend.targets.paths import Path, Request, every_gemm_path, gemm_paths, settings
-from torch_fp8_ascend.targets.plan import Memory, plan_rows
+from torch_fp8_ascend.targets.plan import Memory
+from torch_fp8_ascend.targets.plan_rows import plan_rows
 from torch_fp8_ascend.targets.target import DECODE_ROWS, Target
 
 # One kernel serves every value of a dynamic M, so it is never tiled as if M were always tiny.
@@ -59,8 +60,7 @@ def traced_request(node: torch.fx.Node, gemm: Gemm, target: Target, inline: bool
     call = fake_call(node)
     sides = (call.a, call.scaling_a.tensors[0], gemm.a), (call.b, call.scaling_b.tensors[0], gemm.b)
     a_k_contiguous, b_k_contiguous = (_is_k_contiguous(data, x) for data, _, x in sides)
-    may_dot_scaled = target.scaled_dot and gemm.span == 32 and isinstance(gemm.k, int)
-    scales_contiguous = may_dot_scaled and all(
+    scales_contiguous = (gemm.span != 0 and isinstance(gemm.k, int)) and all(
         x.grid.layout != "swizzled" and is_k_contiguous(x.grid, scale.stride(1 - x.grid.transposed))
         for _, scale, x in sides
     )

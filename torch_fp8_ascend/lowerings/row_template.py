@@ -17,7 +17,7 @@ from torch_fp8_ascend.lowerings import epilogues, layouts
 from torch_fp8_ascend.lowerings.emit import Block, Emitter
 from torch_fp8_ascend.lowerings.expressions import ROW_REDUCTIONS, SPAN, Axes, Expr, find
 from torch_fp8_ascend.lowerings.template import build_template
-from torch_fp8_ascend.targets.plan import plan_rows
+from torch_fp8_ascend.targets.plan_rows import plan_rows
 from torch_fp8_ascend.targets.target import Target
 
 Size = Callable[..., int]
@@ -95,6 +95,7 @@ class _Kernel:
             call_sizes=[self.m, self.k],
             num_stages=2,
             num_warps=self.config.num_warps,
+            OVERLAP=repr(self.config.overlap),
             ROWS=self.config.rows,
             BLOCK_K=self.config.k,
             MAX_PROGRAMS=self.config.max_programs,

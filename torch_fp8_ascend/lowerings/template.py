@@ -12,15 +12,10 @@ from torch._inductor.codegen.triton import texpr
 from torch._inductor.select_algorithm import TritonTemplate, TritonTemplateKernel
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
-from torch_fp8_ascend.kernels import blocks, codecs, mainloop, scales
+from torch_fp8_ascend.kernels import blocks, codecs, hints, mainloop, scales
 
 _FOLDER = Path(__file__).with_name("templates")
 
-# The mask and shape of a load along one axis of the tile, in the names that our templates use.
-_VECTORS: dict[tuple[str, ...], tuple[Any, Any]] = {
-    ("idx_m",): ("(idx_m < M)", ("BLOCK_M", "1")),
-    ("idx_n",): ("(idx_n < N)", ("1", "BLOCK_N")),
-}
 _SIZES = (SymT.SIZE, SymT.PRECOMPUTED_SIZE, SymT.UNBACKED_INT)
 
 
@@ -33,6 +28,13 @@ class _Kernel(TritonTemplateKernel):
 
         return NPUTritonKernel.gen_common_triton_imports()
 
+    def jit_lines(self) -> str:
+        """A template has no way to ask for an overlapped launch, though Inductor can make one."""
+        lines: str = super().jit_lines()
+        if str(self.meta["OVERLAP"]) == "None":
+            return lines
+        return lines.replace("triton_meta={", "triton_meta={'launch_pdl': True, ", 1)
+
     def size(self, name: str | None, index: int) -> str:
         """Also gives the sizes that the grid is made from, which no one tensor need have."""
         if name == "grid":
@@ -44,9 +46,13 @@ class _Kernel(TritonTemplateKernel):
 
         Inductor would load a whole tile with a stride of 0, on which Triton-Ascend aborts.
         """
-        whole_tile = self.template_mask, self.template_out_shape
+        whole_tile: Any = self.template_mask, self.template_out_shape
         axes = tuple(s.name for s in index.free_symbols if not symbol_is_type(s, _SIZES))
-        self.template_mask, self.template_out_shape = _VECTORS.get(axes, whole_tile)
+        if axes in (("idx_m",), ("idx_n",)):
+            height, width = whole_tile[1]
+            row: Any = "(idx_n < N)", ("1", width)
+            column: Any = "(idx_m < M)", (height, "1")
+            self.template_mask, self.template_out_shape = column if axes == ("idx_m",) else row
         try:
             return super().load(name, index)
         finally:
@@ -70,7 +76,7 @@ def build_template(
 
 @functools.cache
 def _template_for(name: str, grid: Any, body: str) -> TritonTemplate:
-    members = (vars(codecs) | vars(scales) | vars(blocks) | vars(mainloop)).values()
+    members = (vars(hints) | vars(codecs) | vars(scales) | vars(blocks) | vars(mainloop)).values()
     helpers = "".join(f"\n\n{inspect.getsource(x.fn)}" for x in members if hasattr(x, "arg_names"))
     digest = hashlib.sha256(body.encode()).hexdigest()[:12]  # Inductor wants each name once
     return _Template(name=f"fp8_ascend_{name}_{digest}", grid=grid, source=body + helpers)

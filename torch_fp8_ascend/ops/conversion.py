@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from torch_fp8_ascend.kernels.config import RowConfig
+from torch_fp8_ascend.kernels.launch import Launch
 from torch_fp8_ascend.ops import plain_quantize
 from torch_fp8_ascend.ops.layouts import copyable, on_device_of
 from torch_fp8_ascend.scaling.recipes import Recipe
@@ -30,23 +31,26 @@ def run(
     conversion: Conversion,
     rows: torch.Tensor,
     tensors: Sequence[torch.Tensor],
-) -> None:
+) -> list[Launch]:
     if path.config is None:
         for target, result in zip(tensors, plain(conversion, rows, *tensors[:2]), strict=False):
             copyable(target).copy_(copyable(result).reshape(target.shape))
-        return
+        return []
     # These import Triton.
     from torch_fp8_ascend.kernels import quantize, quantize_blocks, quantize_transposed
 
-    launch: Callable[..., None] = quantize.launch_quantize
+    build: Callable[..., list[Launch]] = quantize.quantize_launches
     if conversion.recipe.span:
-        launch = quantize_blocks.launch_over_blocks
+        build = quantize_blocks.block_launches
     elif conversion.reads_scale:
-        launch = quantize.launch_rescale
-    elif len(tensors) == 4:
-        launch = quantize_transposed.launch_quantize_with_transpose
+        build = quantize.rescale_launches
+    elif conversion.op == "quantize_with_transpose":
+        build = quantize_transposed.transposing_launches
+    launches = build(path.config, conversion.recipe, rows, *tensors)
     with on_device_of(rows):
-        launch(path.config, conversion.recipe, rows, *tensors)
+        for launch in launches:
+            launch.run()
+    return launches
 
 
 def plain(

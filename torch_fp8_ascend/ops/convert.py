@@ -6,26 +6,30 @@ import torch
 
 from torch_fp8_ascend import targets
 from torch_fp8_ascend.kernels.config import RowConfig
+from torch_fp8_ascend.kernels.launch import Launch
 from torch_fp8_ascend.ops import conversion_check, record
 from torch_fp8_ascend.ops.conversion import Conversion, run
 from torch_fp8_ascend.ops.layouts import as_rows
 from torch_fp8_ascend.scaling.recipes import Recipe
-from torch_fp8_ascend.targets.paths import Path, Settings, row_paths, settings
-from torch_fp8_ascend.targets.plan import plan_blocks, plan_rows
+from torch_fp8_ascend.targets.paths import Path, row_paths
+from torch_fp8_ascend.targets.plan_rows import plan_blocks, plan_rows
+from torch_fp8_ascend.targets.settings import Settings, settings
 from torch_fp8_ascend.targets.target import Target
 from torch_fp8_ascend.targets.trust import first_trusted
 
 
-def convert(op: str, recipe: Recipe, x: torch.Tensor, *tensors: torch.Tensor) -> None:
+def convert(
+    op: str, recipe: Recipe, x: torch.Tensor, *tensors: torch.Tensor
+) -> tuple[Path[RowConfig], list[Launch]]:
     """`tensors` are contiguous: the result and the scale, then any two for the transpose."""
     target = targets.require_target(x.device)
     if x.numel() == 0:
-        return
+        return Path("torch", reason="a size is 0"), []
     rows = as_rows(x)
     conversion = Conversion(op, recipe, x.dtype, tensors[0].dtype, rows.shape[1])
     path = choose(target, x.device, conversion, settings())
     record.note_path(f"fp8_ascend.{op}", recipe.value, path)
-    run(path, conversion, rows, tensors)
+    return path, run(path, conversion, rows, tensors)
 
 
 @functools.lru_cache(maxsize=2**12)

@@ -36,6 +36,11 @@ def lay_out(
         aligned=_suits_descriptor(a.data) and _suits_descriptor(b.data),
         scales_k_contiguous=a_scales_contiguous and b_scales_contiguous,
         long_offsets=many_results or needs_long_offsets(a.data, b.data, a.blocks, b.blocks, out),
+        out_aligned=(
+            gemm.n * gemm.out_dtype.itemsize % DESCRIPTOR_ALIGNMENT == 0
+            if out is None
+            else _suits_descriptor(out)
+        ),
     )
     return Inputs(a, b, bias, scale_result, offs), Request.of(call, gemm, memory)
 

@@ -1,5 +1,9 @@
 """FBGEMM's two decode ops and a weight-only linear layer, on the GEMM kernel."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import torch
 
 from torch_fp8_ascend import targets
@@ -7,6 +11,7 @@ from torch_fp8_ascend.ops.layouts import as_rows
 from torch_fp8_ascend.ops.library import define
 from torch_fp8_ascend.ops.scaled_mm import scaled_mm
 from torch_fp8_ascend.scaling.call import Call, Scaling
+from torch_fp8_ascend.scaling.describe import Gemm
 from torch_fp8_ascend.scaling.gemv import describe_gemv, describe_weight_only
 
 
@@ -25,15 +30,26 @@ def bf16fp8bf16_fast_gemv(x: torch.Tensor, w: torch.Tensor, w_scale: torch.Tenso
     return torch.ops.fp8_ascend.bf16fp8bf16_fast_gemv.default(x, w, w_scale)
 
 
+def _run(
+    name: str, bind: Callable[..., Call[torch.Tensor]], read: Callable[..., Gemm], *args: Any
+) -> torch.Tensor:
+    x = args[0]
+    out = scaled_mm(name, targets.require_target(x.device), args, bind, read=read)
+    return out if x.dim() == 2 else out.view(*x.shape[:-1], out.shape[1])
+
+
+def _bind_gemv(
+    x: torch.Tensor, w: torch.Tensor, x_scale: torch.Tensor | None, w_scale: torch.Tensor
+) -> Call[torch.Tensor]:
+    scalings = Scaling([] if x_scale is None else [x_scale]), Scaling([w_scale])
+    return Call(as_rows(x), w, *scalings, None, None, torch.bfloat16, (1, 1), False)
+
+
 def _gemv(
     x: torch.Tensor, w: torch.Tensor, x_scale: torch.Tensor | None, w_scale: torch.Tensor
 ) -> torch.Tensor:
-    gemm = describe_gemv(x, w, x_scale, w_scale)
-    scalings = Scaling([] if x_scale is None else [x_scale]), Scaling([w_scale])
-    call = Call(as_rows(x), w, *scalings, None, None, gemm.out_dtype, (1, 1), gemm.fast_accum)
-    op = f"fp8_ascend.{'bf16' if x_scale is None else 'fp8'}fp8bf16_fast_gemv"
-    out = scaled_mm(op, call, targets.require_target(x.device), gemm=gemm)
-    return out.view(*x.shape[:-1], gemm.n)
+    name = f"fp8_ascend.{'bf16' if x_scale is None else 'fp8'}fp8bf16_fast_gemv"
+    return _run(name, _bind_gemv, describe_gemv, x, w, x_scale, w_scale)
 
 
 def _fake(
@@ -43,14 +59,10 @@ def _fake(
     return x.new_empty((*x.shape[:-1], gemm.n), dtype=gemm.out_dtype)
 
 
-def _weight_only(
+def _bind_weight_only(
     x: torch.Tensor, w: torch.Tensor, w_scale: torch.Tensor, bias: torch.Tensor | None
-) -> torch.Tensor:
-    gemm = describe_weight_only(x, w, w_scale, bias)
-    call = Call(as_rows(x), w, Scaling([]), Scaling([w_scale]), bias, None, x.dtype, (1, 1), False)
-    target = targets.require_target(x.device)
-    out = scaled_mm("fp8_ascend.weight_only_linear", call, target, gemm=gemm)
-    return out.view(*x.shape[:-1], gemm.n)
+) -> Call[torch.Tensor]:
+    return Call(as_rows(x), w, Scaling([]), Scaling([w_scale]), bias, None, x.dtype, (1, 1), False)
 
 
 def _fake_weight_only(
@@ -61,7 +73,9 @@ def _fake_weight_only(
 
 define(
     "weight_only_linear(Tensor x, Tensor w, Tensor w_scale, Tensor? bias) -> Tensor",
-    _weight_only,
+    functools.partial(
+        _run, "fp8_ascend.weight_only_linear", _bind_weight_only, describe_weight_only
+    ),
     _fake_weight_only,
 )
 define(

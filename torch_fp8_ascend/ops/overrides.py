@@ -13,6 +13,7 @@ from torch_fp8_ascend.ops import record, tracing
 from torch_fp8_ascend.ops.layouts import copy_into
 from torch_fp8_ascend.ops.scaled_mm import scaled_mm
 from torch_fp8_ascend.ops.schemas import BINDERS, OUT_OVERLOADS, with_out_dtype
+from torch_fp8_ascend.scaling.call import Call
 from torch_fp8_ascend.scaling.describe import describe
 
 DISPATCH_KEYS = {"npu": "PrivateUse1", "cuda": "CUDA", "cpu": "CPU"}
@@ -33,8 +34,8 @@ def install(device_type: str) -> None:
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for op in BINDERS:
-            kernel = functools.partial(_kernel, op, _stock_kernel(op, key))
+        for op, bind in BINDERS.items():
+            kernel = functools.partial(_kernel, op, str(op), bind, _stock_kernel(op, key))
             for overload in {op, OUT_OVERLOADS.get(op, op)}:
                 library.impl(overload, kernel, key, with_keyset=True, allow_override=True)
         _libraries[device_type] = library
@@ -54,20 +55,21 @@ def _stock_kernel(op: OpOverload, key: str) -> Callable[..., torch.Tensor] | Non
 
 def _kernel(
     op: OpOverload,
+    name: str,  # an op's own hash is computed in Python
+    bind: Callable[..., Call[torch.Tensor]],
     stock: Callable[..., torch.Tensor] | None,
     keyset: torch.DispatchKeySet,
     *args: Any,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    call = BINDERS[op](*args)
-    target = targets.target_for(call.a.device)
+    target = targets.target_for(args[0].device)
     if target is not None:
-        return scaled_mm(op, call, target, out)
+        return scaled_mm(name, target, args, bind, out)
 
-    gemm = describe(call, out)
+    gemm = describe(bind(*args), out)
     reason = "no tile table for this chip"
     if stock is None:
-        raise NotImplementedError(f"{op} on {call.a.device}: {reason}, and no stock kernel")
+        raise NotImplementedError(f"{op} on {args[0].device}: {reason}, and no stock kernel")
     record.note(op, gemm.recipe, "stock", reason)
     # torch_npu allocates int8 when out_dtype is absent, and has no `.out` kernels.
     result = stock(keyset, *with_out_dtype(op, args, gemm.out_dtype))

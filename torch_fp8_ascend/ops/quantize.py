@@ -3,9 +3,11 @@
 import torch
 from torch.nn.functional import ScalingType
 
+from torch_fp8_ascend import targets
 from torch_fp8_ascend.ops.convert import convert
 from torch_fp8_ascend.ops.layouts import copyable, vector
 from torch_fp8_ascend.ops.library import define
+from torch_fp8_ascend.ops.repeats import Signature
 from torch_fp8_ascend.scaling import quantization
 from torch_fp8_ascend.scaling.errors import ScaledMMError
 from torch_fp8_ascend.scaling.formats import SMALLEST_SCALE
@@ -66,27 +68,32 @@ def _empty_cast(x: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> tor
     return x.new_empty(x.shape, dtype=dtype)
 
 
-def _quantize(x: torch.Tensor, recipe: str, dtype: torch.dtype) -> Pair:
-    outputs = _empty_quantized(x, recipe, dtype)
-    _fill_quantized("quantize", x, recipe, outputs)
+def _quantize(x: torch.Tensor, name: str, dtype: torch.dtype) -> Pair:
+    signature = Signature("fp8_ascend.quantize", targets.require_target(x.device), (x, name, dtype))
+    if results := signature.repeat():
+        return results[0], results[1]
+    outputs = _empty_quantized(x, name, dtype)
+    path, launches = convert("quantize", Recipe(name), x, *outputs)
+    signature.remember(name, path, outputs, launches)
+    _scale_nothing(x, name, outputs[1])
     return outputs
 
 
-def _quantize_with_transpose(x: torch.Tensor, recipe: str, dtype: torch.dtype) -> TwoPairs:
-    outputs = _empty_with_transpose(x, recipe, dtype)
-    _fill_quantized("quantize_with_transpose", x, recipe, outputs)
-    return outputs
-
-
-def _fill_quantized(op: str, x: torch.Tensor, name: str, outputs: Pair | TwoPairs) -> None:
-    recipe = Recipe(name)
-    if recipe.span and len(outputs) == 4:  # a block and its transpose share no work
+def _quantize_with_transpose(x: torch.Tensor, name: str, dtype: torch.dtype) -> TwoPairs:
+    outputs, recipe = _empty_with_transpose(x, name, dtype), Recipe(name)
+    if recipe.span:  # a block and its transpose share no work
         convert("quantize", recipe, x, *outputs[:2])
         convert("quantize", recipe, x.t(), *outputs[2:])
     else:
-        convert(op, recipe, x, *outputs)
-    if x.numel() == 0 and not recipe.span:
-        for scale in outputs[1::2]:
+        convert("quantize_with_transpose", recipe, x, *outputs)
+    _scale_nothing(x, name, *outputs[1::2])
+    return outputs
+
+
+def _scale_nothing(x: torch.Tensor, name: str, *scales: torch.Tensor) -> None:
+    """An empty tensor or row still has a scale."""
+    if x.numel() == 0 and not Recipe(name).span:
+        for scale in scales:
             scale.fill_(SMALLEST_SCALE)
 
 

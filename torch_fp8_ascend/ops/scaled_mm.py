@@ -1,71 +1,62 @@
 """Runs a described GEMM eagerly, on the first path that has earned trust."""
 
 import functools
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
 from torch_fp8_ascend.kernels.config import GemmConfig
+from torch_fp8_ascend.kernels.launch import Launch
 from torch_fp8_ascend.ops import execution, gemm_check, record
 from torch_fp8_ascend.ops.layouts import copy_into
 from torch_fp8_ascend.ops.npu_format import is_plain
-from torch_fp8_ascend.ops.repeats import Repeats, signature
+from torch_fp8_ascend.ops.repeats import MOST_KNOWN, Signature
 from torch_fp8_ascend.scaling.call import Call
 from torch_fp8_ascend.scaling.describe import Gemm, describe
 from torch_fp8_ascend.scaling.errors import ScaledMMError
 from torch_fp8_ascend.scaling.sizes import contiguous_dim
-from torch_fp8_ascend.targets.paths import Path, Request, Settings, gemm_paths, settings
+from torch_fp8_ascend.targets.paths import Path, Request, gemm_paths
+from torch_fp8_ascend.targets.settings import Settings, settings
 from torch_fp8_ascend.targets.target import Target
 from torch_fp8_ascend.targets.trust import first_trusted
 
-_MOST_KNOWN = 2**13
 _NOTHING_TO_SUM: Path[GemmConfig] = Path("torch", reason="a size is 0")
-
-
-@dataclass
-class Known:
-    gemm: Gemm
-    path: Path[GemmConfig]
-    repeats: Repeats | None
-
-
-known: dict[Hashable, Known] = {}
 
 
 def scaled_mm(
     op: object,
-    call: Call[torch.Tensor],
     target: Target,
+    args: Sequence[Any],
+    bind: Callable[..., Call[torch.Tensor]],
     out: torch.Tensor | None = None,
-    gemm: Gemm | None = None,
+    read: Callable[..., Gemm] | None = None,
 ) -> torch.Tensor:
-    """`gemm` is for a call that `describe` would not read."""
-    tensors, chosen = [tensor for _, tensor in call.tensors], settings()
-    key = op, target, chosen, signature(call, tensors if out is None else [*tensors, out])
-    seen = known.get(key)
-    if seen and seen.repeats:
-        record.note_path(op, seen.gemm, seen.path)
-        return seen.repeats(tensors)
+    """`bind` takes `args`. So does `read`, for a call that `describe` would not read."""
+    signature = Signature(op, target, args if out is None else (*args, "out", out))
+    if results := signature.repeat():
+        return results[0]
 
-    gemm = gemm or (seen.gemm if seen else describe(call, out))
+    if signature.known:
+        gemm = signature.known.work
+    else:
+        gemm = read(*args) if read else describe(bind(*args), out)
+    call = bind(*args)
     in_place = out if out is not None and _can_write_in_place(out, call, gemm) else None
     inputs, request = execution.lay_out(call, gemm, in_place)
-    path, repeats = choose(target, call.a.device, request, chosen), None
+    path = choose(target, call.a.device, request, settings())
     record.note_path(op, gemm, path)
+    launches: list[Launch] = []
     if path.config is None:
         result = execution.run(path, gemm, inputs)
     else:
         result, launches = execution.run_kernels(path.config, gemm, inputs, in_place)
-        if out is None and not seen:
-            repeats = Repeats.of(call, result, launches)
-    if len(known) >= _MOST_KNOWN:
-        known.clear()
-    known[key] = Known(gemm, path, repeats)
+    # An `out` may overlap an input in one call and not in the next.
+    signature.remember(gemm, path, [result], launches if out is None else [])
     return result if out is None or out is result else copy_into(out, result)
 
 
-@functools.lru_cache(maxsize=_MOST_KNOWN)
+@functools.lru_cache(maxsize=MOST_KNOWN)
 def choose(
     target: Target, device: torch.device, request: Request, chosen: Settings
 ) -> Path[GemmConfig]:

@@ -8,29 +8,49 @@ import torch
 from torch_fp8_ascend.kernels.config import Tile
 from torch_fp8_ascend.targets.target import Needs, Target, VectorUnit
 
+_small = functools.partial(Tile, early_scales=True)
+_large = functools.partial(Tile, num_warps=8, group_m=16, flatten=True, stores_tiles=True)
+
 # wgmma is 64 rows high, so a shorter tile swaps its operands and lets the weights fill it.
 # At 16 rows pointers are as fast as descriptors, which cost a template some scratch memory.
 _FAST = (
-    Tile(16, 64, 256, cost=(0.9, 1.7), num_stages=5, swap=True, pointers=True),
-    Tile(32, 64, 256, cost=(1.0, 1.9), num_stages=4, swap=True),
-    Tile(64, 64, 256, cost=(1.4,), num_stages=6),
-    Tile(64, 128, 256, cost=(2.0,), num_stages=4),
-    Tile(64, 128, 128, cost=(2.4, 3.6), num_stages=4),
-    Tile(64, 128, 128, cost=(3.2, 4.2, 5.6), num_stages=3),
-    Tile(128, 128, 128, cost=(3.1,), num_stages=5, num_warps=8, flatten=True),
-    Tile(128, 256, 128, cost=(5.5,), num_stages=3, num_warps=8, flatten=True),
+    _small(16, 64, 256, cost=(1.0, 1.6), num_stages=5, swap=True, pointers=True),
+    _small(32, 64, 256, cost=(1.24, 1.85), num_stages=4, swap=True),
+    _small(64, 32, 512, cost=(1.05,), num_stages=4),
+    _small(64, 64, 256, cost=(1.25,), num_stages=6),
+    _small(64, 128, 256, cost=(1.8,), num_stages=4),
+    Tile(64, 128, 128, cost=(2.3, 3.4), num_stages=4),
+    Tile(64, 128, 128, cost=(3.1, 4.0, 4.9), num_stages=3),
+    _large(128, 128, 128, (3.1,), num_stages=5, tails=(Tile(128, 64, 256, (2.1,), num_stages=4),)),
+    _large(
+        *(128, 256, 128),
+        cost=(5.5,),
+        num_stages=3,
+        tails=(Tile(128, 128, 128, (2.9,), num_stages=5), Tile(128, 64, 256, (2.3,), num_stages=4)),
+    ),
 )
 
 # Promotion needs a second accumulator and stalls the matrix unit while it adds. Smaller tiles
 # keep both in registers, and two programs on a core fill each other's stalls.
+_deferred = functools.partial(Tile, group_m=16, deferred=True)
+_small_deferred = functools.partial(_deferred, early_scales=True)
+_HALF = Tile(64, 128, 128, cost=(3.3, 4.5), num_stages=4)
 _PROMOTING = (
-    Tile(16, 64, 256, cost=(1.4, 2.0), num_stages=5, swap=True, pointers=True),
-    Tile(32, 64, 256, cost=(1.5, 2.2), num_stages=4, swap=True),
-    Tile(64, 64, 128, cost=(1.8, 2.7), num_stages=6),
-    Tile(64, 128, 128, cost=(2.8, 4.3), num_stages=4, group_m=16),
-    Tile(64, 128, 128, cost=(3.7, 4.4, 6.3), num_stages=3, group_m=16),
-    Tile(128, 128, 256, cost=(4.4,), num_stages=3, num_warps=8, flatten=True),
-    Tile(128, 128, 128, cost=(5.9, 7.2), num_stages=3),
+    _small_deferred(16, 64, 256, cost=(1.05, 1.7), num_stages=5, swap=True, pointers=True),
+    _small_deferred(32, 64, 256, cost=(1.4, 2.05), num_stages=4, swap=True, pointers=True),
+    _small_deferred(64, 64, 256, cost=(1.65,), num_stages=6, pointers=True),
+    _small_deferred(64, 64, 128, cost=(1.7, 2.6), num_stages=6),
+    _small_deferred(64, 128, 256, cost=(2.2,), num_stages=4),
+    _deferred(64, 128, 128, cost=(2.5, 3.9), num_stages=4),
+    _deferred(64, 128, 128, cost=(3.2, 4.1, 5.7), num_stages=3),
+    _deferred(
+        *(128, 128, 256),
+        cost=(3.75,),
+        num_stages=3,
+        num_warps=8,
+        tails=(_deferred(64, 128, 256, cost=(2.4,), num_stages=4),),
+    ),
+    Tile(128, 128, 128, cost=(6.0, 7.2), num_stages=3, halves=2, group_m=16, tails=(_HALF,)),
 )
 
 # For scales that change along K. A step is one block, and scaling it is also its promotion.
@@ -38,7 +58,13 @@ _BLOCKS = (
     Tile(16, 64, 128, cost=(2.1, 2.7), num_stages=5, swap=True, unroll=2),
     Tile(64, 64, 128, cost=(2.3, 3.3), num_stages=6),
     Tile(64, 128, 128, cost=(2.9, 4.6), num_stages=4, group_m=16),
-    Tile(128, 128, 128, cost=(5.9, 7.2), num_stages=3, halves=2, group_m=16),
+    Tile(128, 128, 128, cost=(5.9, 7.2), num_stages=3, halves=2, group_m=16, tails=(_HALF,)),
+)
+# A column of scales that lie along K is a gather, which is slow to take through shared memory.
+_GATHERED_BLOCKS = (
+    *_BLOCKS[:2],
+    dataclasses.replace(_BLOCKS[2], early_scales=True),
+    dataclasses.replace(_BLOCKS[3], early_scales=True, stores_tiles=True),
 )
 _PLAIN_BLOCKS = (
     Tile(16, 64, 128, cost=(1.0, 1.5), num_stages=4, swap=True, unroll=2),
@@ -76,7 +102,8 @@ def _tiles(needs: Needs) -> tuple[Tile, ...]:
     if needs.dot_scaled:
         return _IRREGULAR
     if needs.step:
-        tiles = _BLOCKS if needs.span == 128 and not needs.widen else _PLAIN_BLOCKS
+        tiles = _GATHERED_BLOCKS if needs.scales_k_contiguous else _BLOCKS
+        tiles = tiles if needs.span == 128 and not needs.widen else _PLAIN_BLOCKS
         tiles = _PROLOGUE if needs.prologue_rows else tiles if needs.descriptors else _IRREGULAR
         return tuple(dataclasses.replace(x, k=needs.step) for x in tiles)
     if needs.prologue_rows:
@@ -100,10 +127,15 @@ def hopper(multiprocessors: int) -> Target:
         multiprocessors,
         _tiles,
         VectorUnit(
-            programs=2**20, block=4096, longest_row=16384, scan_block=16384, divide_by_fma=True
+            programs=2**20,
+            block=4096,
+            longest_row=16384,
+            scan_block=16384,
+            divide_by_fma=True,
         ),
         mixed_dot=True,
         descriptors=True,
+        overlaps_launches=True,
         promote_every=128,
         inline_quantize_limit=_INLINE_QUANTIZE_LIMIT,
     )

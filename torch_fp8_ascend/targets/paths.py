@@ -1,51 +1,22 @@
 """The ways to run a call, in order of preference. `trust` takes the first that works."""
 
-import functools
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Generic, Literal, NamedTuple, TypeVar
+from typing import Generic, Literal, TypeVar
 
 import torch
 
 from torch_fp8_ascend.kernels.config import GemmConfig, RowConfig
 from torch_fp8_ascend.scaling.call import Call
 from torch_fp8_ascend.scaling.describe import Gemm
-from torch_fp8_ascend.scaling.errors import ScaledMMError, one_of
 from torch_fp8_ascend.scaling.formats import FP8_DTYPES
 from torch_fp8_ascend.targets import tuning, vendor
 from torch_fp8_ascend.targets.plan import Memory, candidates
+from torch_fp8_ascend.targets.settings import FORCED, Settings
+from torch_fp8_ascend.targets.settings import settings as settings
 from torch_fp8_ascend.targets.target import Target
 
 Config = TypeVar("Config", GemmConfig, RowConfig)
-
-_BACKENDS = ("auto", "triton", "vendor")
-_FORCED = ("", "widened", "bytes", "torch")
-
-
-class Settings(NamedTuple):
-    backend: str
-    force: str  # the path to start from
-    strict: bool
-
-
-def settings() -> Settings:
-    get = os.environ.get
-    return _settings(
-        get("TORCH_FP8_ASCEND_BACKEND"),
-        get("TORCH_FP8_ASCEND_FORCE"),
-        get("TORCH_FP8_ASCEND_STRICT"),
-    )
-
-
-@functools.cache
-def _settings(backend: str | None, force: str | None, strict: str | None) -> Settings:
-    for name, value, accepted in (("BACKEND", backend, _BACKENDS), ("FORCE", force, _FORCED[1:])):
-        if value and value not in accepted:
-            raise ScaledMMError(
-                f"TORCH_FP8_ASCEND_{name} must be {one_of(accepted)}, but got {value!r}"
-            )
-    return Settings(backend or "auto", force or "", strict == "1")
 
 
 @dataclass(frozen=True)
@@ -159,7 +130,7 @@ def row_paths(
 
 def _fp8_levels(target: Target, force: str) -> list[Literal["dot", "cast", "bytes"]]:
     levels: list[Literal["dot", "cast", "bytes"]] = ["dot", "cast", "bytes"]
-    return levels[max(levels.index(target.fp8), _FORCED.index(force)) :]
+    return levels[max(levels.index(target.fp8), FORCED.index(force)) :]
 
 
 def _gemm_rungs(target: Target, force: str) -> Iterator[Target]:

@@ -1,11 +1,10 @@
-"""Chooses the tile and the switches of a kernel for a chip."""
+"""Chooses the tile and the switches of a GEMM for a chip."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from torch_fp8_ascend.kernels.config import Access, GemmConfig, Multiply, RowConfig, Tile
+from torch_fp8_ascend.kernels.config import Access, GemmConfig, Multiply, Overlap, Tile
 from torch_fp8_ascend.scaling.describe import Gemm
 from torch_fp8_ascend.scaling.formats import FP4, FP8_DTYPES
-from torch_fp8_ascend.scaling.recipes import Recipe
 from torch_fp8_ascend.scaling.sizes import cdiv
 from torch_fp8_ascend.targets.target import DECODE_ROWS, Needs, Target
 
@@ -19,9 +18,6 @@ _SHORTEST_SPLIT_SUM = 8192
 _SHORTEST_PART, _SHORTEST_DECODED_PART = 2048, 1024
 _FEWEST_SPLITS, _MAX_SPLITS = 4, 8  # half of the cores already draw all that memory gives
 
-_LONG_ROW_BLOCK = 8192
-_MAX_PARTIAL_MAXIMA = 1024  # every program of a tensorwise cast reads them all
-
 
 @dataclass(frozen=True)
 class Memory:
@@ -33,53 +29,14 @@ class Memory:
     a_computed: bool = False  # A is not in memory at all: the kernel computes it
     scales_k_contiguous: bool = False  # both operands' block scales are
     long_offsets: bool = False
-
-
-def plan_gemm(target: Target, gemm: Gemm, memory: Memory, epilogue: bool = False) -> GemmConfig:
-    """The cheapest of the candidates."""
-    return candidates(target, gemm, memory, epilogue)[0]
+    out_aligned: bool = False  # a descriptor can write the result
 
 
 def candidates(target: Target, gemm: Gemm, memory: Memory, epilogue: bool) -> list[GemmConfig]:
     """Every way to run a GEMM of concrete sizes, cheapest first."""
     needs = _needs(target, gemm, memory, epilogue)
-    tiles = sorted(target.tiles(needs), key=lambda tile: _cost(tile, gemm, target.cores))
-    return [_config(target, tile, needs, gemm, memory) for tile in tiles]
-
-
-def plan_rows(target: Target, k: int | None, tensorwise: bool, blocks: int = 3) -> RowConfig:
-    """For a kernel that holds `blocks` blocks at once, over rows of `k` or of any length."""
-    unit = target.vector
-    share = 1 << (cdiv(blocks, unit.full_blocks or blocks) - 1).bit_length()
-    width = None if k is None else max(32, 1 << (k - 1).bit_length())  # Ascend moves 32 bytes
-    # A tensorwise cast gains nothing from holding a long row, and programs then fit more to a core.
-    longest = (unit.block if tensorwise else unit.longest_row) // share
-    whole_row = width is not None and width <= longest
-    block_k = width if whole_row and width else min(longest, _LONG_ROW_BLOCK)
-    rows = max(1, unit.block // share // block_k)
-    programs = min(unit.programs, _MAX_PARTIAL_MAXIMA) if tensorwise else unit.programs
-    # A row held whole needs its registers; a loop needs threads to keep loads in flight.
-    per_warp = 2048 if whole_row and not tensorwise else 512
-    num_warps = max(4, rows * block_k // per_warp)
-    return RowConfig(rows, block_k, whole_row, programs, num_warps, *_conversion(target))
-
-
-def plan_blocks(target: Target, k: int, recipe: Recipe) -> RowConfig:
-    """For a kernel that takes whole blocks of scales, in tiles of any part of a matrix."""
-    unit = target.vector
-    if target.fp8 == "bytes":  # encoding takes a dozen blocks of UB
-        rows, width = (8, 256) if recipe is Recipe.BLOCK_1X32 else (16, 128)
-    elif recipe is Recipe.BLOCK_128X128:
-        rows, width = 128 if unit.block >= 4096 else 16, 128
-    else:
-        width = min(unit.block // 8, 1 << (max(k, 128) - 1).bit_length())
-        rows = unit.block // width
-    num_warps = max(4, rows * width // 2048)
-    return RowConfig(rows, width, False, unit.programs, num_warps, *_conversion(target))
-
-
-def _conversion(target: Target) -> tuple[bool, bool]:
-    return target.vector.divide_by_fma, target.fp8 == "bytes"
+    configs = [_config(target, tile, needs, gemm, memory) for tile in target.tiles(needs)]
+    return sorted(configs, key=lambda config: _cost(config, gemm, target.cores))
 
 
 def prologue_rows(m: int) -> int:
@@ -102,6 +59,7 @@ def _needs(target: Target, gemm: Gemm, memory: Memory, epilogue: bool) -> Needs:
         epilogue=epilogue,
         prologue_rows=prologue_rows(gemm.m) if memory.a_computed else 0,
         span=gemm.span,
+        scales_k_contiguous=memory.scales_k_contiguous,
         dot_scaled=target.scaled_dot
         and suits_dot_scaled
         and memory.scales_k_contiguous
@@ -117,10 +75,24 @@ def _k_parts(target: Target, gemm: Gemm) -> int:
     return 3 if target.descriptors else 2 if gemm.span else 1
 
 
-def _cost(tile: Tile, gemm: Gemm, cores: int) -> float:
+def _cost(config: GemmConfig, gemm: Gemm, cores: int) -> float:
     """The time that the busiest core takes."""
-    full_rounds, rest = divmod(cdiv(_tile_count(tile, gemm), cores), len(tile.cost))
-    return full_rounds * tile.cost[-1] + (tile.cost[rest - 1] if rest else 0.0)
+    tile, tail = config.tile, config.tail
+    count = _tile_count(tile, gemm)
+    rest = count % config.max_programs
+    if tail and count > config.max_programs and rest <= config.tail_tiles:
+        return tile.time(count - rest, cores) + tail.time(rest * tile.area // tail.area, cores)
+    return tile.time(count, cores)
+
+
+def _tiles_worth_cutting(tile: Tile, tail: Tile, cores: int) -> int:
+    parts, most = tile.area // tail.area, 0
+    for rounds in range(1, parts * len(tile.cost)):
+        count = rounds * cores // parts
+        if tail.time(count * parts, cores) >= tile.time(count, cores):
+            break
+        most = count
+    return most
 
 
 def _tile_count(tile: Tile, gemm: Gemm) -> int:
@@ -163,8 +135,14 @@ def _config(target: Target, tile: Tile, needs: Needs, gemm: Gemm, memory: Memory
             return "descriptor"
         return "k_contiguous" if k_contiguous else "row_contiguous"
 
+    if gemm.groups:  # where a group's tiles and scales end is known only on the device
+        tile = replace(tile, tails=(), early_scales=False, stores_tiles=False)
+    if not (memory.out_aligned and needs.out_bytes == 2):
+        tile = replace(tile, stores_tiles=False)
     multiply: Multiply = "dot_scaled" if needs.dot_scaled else "widened" if needs.widen else "fp8"
-    return GemmConfig(
+    # A large kernel that starts early takes its cores in the order that they free up.
+    overlap: Overlap = "both" if tile.m <= DECODE_ROWS else "previous"
+    config = GemmConfig(
         tile,
         max_programs=target.cores * len(tile.cost),
         access_a=access(memory.a_k_contiguous),
@@ -174,4 +152,10 @@ def _config(target: Target, tile: Tile, needs: Needs, gemm: Gemm, memory: Memory
         splits=_splits(tile, needs, gemm, target.cores),
         k_parts=needs.k_parts,
         long_offsets=memory.long_offsets,
+        overlap=overlap if target.overlaps_launches else None,
     )
+    with_tails = (
+        replace(config, tail=tail, tail_tiles=_tiles_worth_cutting(tile, tail, target.cores))
+        for tail in tile.tails
+    )
+    return min(with_tails, key=lambda x: _cost(x, gemm, target.cores), default=config)

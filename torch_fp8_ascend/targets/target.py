@@ -21,6 +21,7 @@ class Needs:
     epilogue: bool  # Inductor may fuse more work after it
     prologue_rows: int = 0  # the rows of A that it computes for itself: 1 or DECODE_ROWS
     span: int = 0  # the stretch of K under one scale, if scales change along K
+    scales_k_contiguous: bool = False
     dot_scaled: bool = False
     k_parts: int = 1
     as_bytes: bool = False
@@ -57,6 +58,7 @@ class Target:
     vendor_gemm: bool = False
     self_check: bool = False  # its compiler is known to go wrong with no error
     descriptors: bool = False
+    overlaps_launches: bool = False
     # Where the matrix unit sums in less than fp32: the products between moves into fp32.
     promote_every: int | None = None
     # The elements of A, times the operations on each, up to which every program of a decode GEMM
