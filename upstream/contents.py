@@ -1,0 +1,163 @@
+"""What the contribution holds: our files under torch_npu's names, and the lines that call them."""
+
+import ast
+import functools
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parents[1]
+OURS = ROOT / "torch_fp8_ascend"
+STARTUP = ROOT / "_torch_fp8_ascend_startup.py"
+TESTS = ROOT / "tests"
+OVERLAY = ROOT / "upstream" / "overlay"
+
+NAME = "_scaled_fp8"
+# The change that brings each part of the package. Any other part comes with the last.
+LAST_CHANGE = 3
+_CHANGES = {"scaling": 1, "kernels": 1, "targets": 1, "ops": 2, "lowerings": 2, "_startup.py": 2}
+_LEFT_OUT = OURS / "nn"
+_TESTED = ("ops", "lowerings", "targets")
+
+# In this order. No op, setting or cache keeps its name, so both copies can share a process.
+_RENAMES = {
+    "_torch_fp8_ascend_startup": f"torch_npu.{NAME}._startup",
+    "torch_fp8_ascend": f"torch_npu.{NAME}",
+    "torch-fp8-ascend": "torch-npu",
+    "fp8_ascend": "scaled_fp8",
+    "TORCH_FP8_ASCEND": "TORCH_NPU_FP8",
+    "TORCH_FP8_": "TORCH_NPU_FP8_",
+}
+
+
+class Insertion(NamedTuple):
+    """Lines for one of torch_npu's own files, on either side of a line that it has."""
+
+    path: str
+    before: str
+    anchor: str
+    after: str
+
+
+REGISTRATION = Insertion(
+    "torch_npu/_init/core/optional_features.py",
+    f'''\
+def _enable_scaled_fp8_if_needed():
+    """
+    Serve torch._scaled_mm and its relatives with Triton kernels, unless TORCH_NPU_FP8=0.
+    """
+    from importlib.util import find_spec
+
+    if os.getenv("TORCH_NPU_FP8") != "0" and find_spec("triton") is not None:
+        from torch_npu.{NAME} import enable
+
+        enable("npu")
+
+
+''',
+    "def _enable_optional_features():\n",
+    "    _enable_scaled_fp8_if_needed()\n",
+)
+# torch_npu's wheel takes no Jinja file otherwise.
+PACKAGING = Insertion(
+    "setup.py",
+    f"""\
+        os.path.join(BASE_DIR, "torch_npu", '{NAME}/**/*.jinja'),
+        recursive=True) + glob.glob(
+""",
+    """        os.path.join(BASE_DIR, "torch_npu", '**/*.yaml'),\n""",
+    "",
+)
+
+
+def package_files() -> dict[Path, str]:
+    """By their paths within the new package."""
+    files = {
+        path.relative_to(OURS): _renamed(path) for path in _sources(OURS) if _is_contributed(path)
+    }
+    return files | {Path("_startup.py"): _renamed(STARTUP), Path("__init__.py"): _public_names()}
+
+
+def change_of(package_file: Path) -> int:
+    return _CHANGES.get(package_file.parts[0], LAST_CHANGE)
+
+
+def test_files() -> dict[Path, str]:
+    """By their paths within the new test folder. Helpers come with the tests that import them."""
+    chosen = _with_imports([TESTS / "conftest.py"])
+    for path in (path for folder in _TESTED for path in _sources(TESTS / folder)):
+        needed = _with_imports([path])
+        if all(map(_is_contributed, needed)):
+            chosen |= needed
+    files = {_test_path(path): _renamed(path) for path in chosen if TESTS in path.parents}
+    return files | {
+        Path(f"test{NAME}.py"): _renamed(OVERLAY / "run_suite.py"),
+        Path("tests/processes.py"): _renamed(OVERLAY / "processes.py"),
+        Path("pyproject.toml"): _pytest_settings(),
+    }
+
+
+def _sources(folder: Path) -> list[Path]:
+    return sorted([*folder.rglob("*.py"), *folder.rglob("*.jinja")])
+
+
+def _is_contributed(path: Path) -> bool:
+    folders = [OURS, *(TESTS / name for name in _TESTED)]
+    is_within = path.parent == TESTS or any(folder in path.parents for folder in folders)
+    return path == STARTUP or (is_within and _LEFT_OUT not in path.parents)
+
+
+def _renamed(path: Path) -> str:
+    text = path.read_text(encoding="utf-8")
+    for ours, theirs in _RENAMES.items():
+        text = text.replace(ours, theirs)
+    return re.sub(r"\b(tests(?:\.\w+)*\.)test_(\w+)", r"\1\2_test", text)
+
+
+def _test_path(path: Path) -> Path:
+    """torch_npu's CI runs each test_*.py as a script, and pytest also collects *_test.py."""
+    return path.relative_to(ROOT).with_name(re.sub(r"^test_(\w+)", r"\1_test", path.name))
+
+
+def _public_names() -> str:
+    """Our `__init__.py` without its side effects: torch_npu decides when to enable the ops."""
+    lines = ['"""FP8 scaled GEMM: Triton kernels, aten overrides and Inductor lowerings."""', ""]
+    names = []
+    for node in ast.parse(_renamed(OURS / "__init__.py")).body:
+        if isinstance(node, ast.ImportFrom) and f"{NAME}." in f"{node.module}":
+            lines.append(ast.unparse(node))
+            names += [alias.asname or alias.name for alias in node.names]
+    listed = [f'    "{name}",' for name in sorted(names)]
+    return "\n".join([*lines, "", "__all__ = [", *listed, "]", ""])
+
+
+def _pytest_settings() -> str:
+    tables = re.split(r"(?m)^(?=\[)", _renamed(ROOT / "pyproject.toml"))
+    return next(table for table in tables if table.startswith("[tool.pytest")).strip() + "\n"
+
+
+def _with_imports(paths: Iterable[Path]) -> set[Path]:
+    """These files, and the files of this repository that they need. The package counts as whole."""
+    found, waiting = set(), set(paths)
+    while waiting:
+        found.add(path := waiting.pop())
+        if TESTS in path.parents and path.suffix == ".py":
+            waiting |= _imports(path) - found
+    return found
+
+
+@functools.cache
+def _imports(path: Path) -> set[Path]:
+    stems = (ROOT.joinpath(*module.split(".")) for module in _imported_names(path))
+    files = (file for stem in stems for file in (stem.with_suffix(".py"), stem / "__init__.py"))
+    return {file for file in files if file.is_file()}
+
+
+def _imported_names(path: Path) -> Iterator[str]:
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module:
+            yield node.module
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
