@@ -16,6 +16,7 @@ from torch_fp8_ascend.nn.surgery import Names
 from torch_fp8_ascend.ops.quantize import quantize
 from torch_fp8_ascend.scaling.errors import ScaledMMError, check_dtype
 from torch_fp8_ascend.scaling.formats import WIDE_DTYPES
+from torch_fp8_ascend.scaling.formulas import scale_for
 from torch_fp8_ascend.scaling.quantization import recipe_name
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -98,7 +99,7 @@ def _input_scales(
             "activations='static' needs calibrate, a function that runs the model on typical inputs"
         )
     return {
-        name: portable.scale_for(amax.reshape(1, 1), E4M3).to(devices[name])
+        name: scale_for(amax.reshape(1, 1), E4M3).to(devices[name])
         for name, amax in largest.items()
     }
 

@@ -83,8 +83,8 @@ def bind_v2(
     scale_b: Sequence[T],
     recipe_b: Sequence[int],
     swizzle_b: Sequence[int],
-    bias: T | None,
-    out_dtype: torch.dtype | None,
+    bias: T | None = None,
+    out_dtype: torch.dtype | None = None,
     contraction_dim: Sequence[int] = (),
     use_fast_accum: bool = False,
 ) -> Call[T]:
@@ -108,11 +108,8 @@ def bind_grouped_v2(
     recipe_b: Sequence[int],
     swizzle_b: Sequence[int],
     offs: T | None = None,
-    bias: T | None = None,
-    out_dtype: torch.dtype | None = None,
-    contraction_dim: Sequence[int] = (),
-    use_fast_accum: bool = False,
+    *rest: Any,
+    **named: Any,
 ) -> Call[T]:
-    scalings = Scaling(scale_a, recipe_a, swizzle_a), Scaling(scale_b, recipe_b, swizzle_b)
-    call = Call(self, mat2, *scalings, bias, None, out_dtype, contraction_dim, use_fast_accum)
-    return replace(call, grouped=True, offs=offs)
+    scales = scale_a, recipe_a, swizzle_a, scale_b, recipe_b, swizzle_b
+    return replace(bind_v2(self, mat2, *scales, *rest, **named), grouped=True, offs=offs)

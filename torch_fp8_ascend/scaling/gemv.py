@@ -1,15 +1,16 @@
 """Reads the arguments of FBGEMM's decode ops, and of a weight-only linear layer, as a GEMM."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 
 from torch_fp8_ascend.scaling.describe import Gemm, Operand, check_bias, check_dimensions
-from torch_fp8_ascend.scaling.errors import ScaledMMError, check_devices, check_dtype
+from torch_fp8_ascend.scaling.errors import ScaledMMError, check_devices, check_dtype, one_of
 from torch_fp8_ascend.scaling.formats import FP8_DTYPES
 from torch_fp8_ascend.scaling.layouts import Grid
 from torch_fp8_ascend.scaling.quantization import read_grid
-from torch_fp8_ascend.scaling.recipes import Recipe, tensor_or_rows
+from torch_fp8_ascend.scaling.recipes import Recipe, Shape, is_single
 from torch_fp8_ascend.scaling.sizes import require_shape
 
 
@@ -20,10 +21,10 @@ def describe_gemv(
     check_devices(("x", x), ("w", w), ("x_scale", x_scale), ("w_scale", w_scale))
     check_dtype("x", x.dtype, (torch.bfloat16,) if x_scale is None else FP8_DTYPES)
     m, n, k = _sizes(x, w)
-    recipe_b = tensor_or_rows("w_scale", w_scale, [(n,), (n, 1), (1, n)])
+    recipe_b = _tensor_or_rows("w_scale", w_scale, [(n,), (n, 1), (1, n)])
     recipe_a = recipe_b
     if x_scale is not None:
-        recipe_a = tensor_or_rows(
+        recipe_a = _tensor_or_rows(
             "x_scale", x_scale, [(m,), (*x.shape[:-1], 1), tuple(x.shape[:-1])]
         )
     a, b = Operand(x.dtype, 1, Grid(recipe_a)), Operand(w.dtype, 1, Grid(recipe_b))
@@ -41,6 +42,18 @@ def describe_weight_only(
     a = Operand(x.dtype, 1, Grid(Recipe.TENSORWISE))
     b = Operand(w.dtype, 1, read_grid("w_scale", w.shape, w_scale))
     return Gemm(m, n, k, a, b, x.dtype, fast_accum=False)
+
+
+def _tensor_or_rows(name: str, scale: torch.Tensor, per_row: Sequence[Shape]) -> Recipe:
+    check_dtype(name, scale.dtype, (torch.float32,))
+    if is_single(scale):
+        return Recipe.TENSORWISE
+    if require_shape(scale.shape, per_row):
+        return Recipe.ROWWISE
+    raise ScaledMMError(
+        f"{name} must have one element (tensorwise) or shape {one_of(per_row)} (rowwise), "
+        f"but got shape {tuple(scale.shape)}"
+    )
 
 
 def _sizes(x: torch.Tensor, w: torch.Tensor) -> tuple[int, int, int]:

@@ -9,7 +9,7 @@ from torch_fp8_ascend.scaling.call import Scaling
 from torch_fp8_ascend.scaling.errors import ScaledMMError, one_of
 from torch_fp8_ascend.scaling.formats import E8M0
 from torch_fp8_ascend.scaling.layouts import Form, Grid, Side, forms
-from torch_fp8_ascend.scaling.recipes import Recipe, read_label
+from torch_fp8_ascend.scaling.recipes import BY_LABEL, Recipe
 from torch_fp8_ascend.scaling.sizes import holds, require_shape
 
 Pairing = tuple[Recipe, Recipe]
@@ -34,7 +34,7 @@ def read_grids(
     sides: Sequence[Side], scalings: Sequence[Scaling[torch.Tensor]], fp4: bool
 ) -> list[Grid]:
     """Each argument holds A's, then B's."""
-    labels = [read_label(side.name, x) for side, x in zip(sides, scalings, strict=True)]
+    labels = [_read_label(side.name, x) for side, x in zip(sides, scalings, strict=True)]
     scales = [scaling.tensors[0] for scaling in scalings]
     a, b = (
         replace(side, labelled=scaling.labels is not None, swizzled=any(scaling.swizzles[:1]))
@@ -51,6 +51,33 @@ def read_grids(
             if all(fitting):
                 return _checked(a, list(map(_only_meaning, "ab", fitting, scales)))
     raise ScaledMMError(_no_fit(a, b, pairings, every, scales))
+
+
+def _read_label(side: str, scaling: Scaling[torch.Tensor]) -> Recipe | None:
+    """The recipe that a v2 call names for one operand. v1 names none."""
+    labels = scaling.labels
+    if labels is None:
+        return None
+    if not labels or len(labels) != len(scaling.tensors):
+        raise ScaledMMError(
+            f"scale_{side} and recipe_{side} must have the same length, 1 or more, "
+            f"but got {len(scaling.tensors)} and {len(labels)}"
+        )
+    if any(label not in BY_LABEL for label in labels):
+        raise ScaledMMError(
+            f"recipe_{side} must hold ScalingType values, 0 to 5, but got {list(labels)}"
+        )
+    if any(swizzle not in (0, 1) for swizzle in scaling.swizzles):
+        raise ScaledMMError(
+            f"swizzle_{side} must hold SwizzleType values, 0 or 1, but got {list(scaling.swizzles)}"
+        )
+    recipes = [BY_LABEL[label] for label in labels]
+    if len(recipes) > 1 and recipes != [Recipe.BLOCK_1X16, Recipe.TENSORWISE]:
+        raise ScaledMMError(
+            f"scale_{side} must be one tensor, or two for NVFP4 (1x16, then tensorwise), "
+            f"but got {', '.join(recipe.value for recipe in recipes)}"
+        )
+    return recipes[0]
 
 
 def _checked(side: Side, grids: list[Grid]) -> list[Grid]:

@@ -10,7 +10,7 @@ from torch_fp8_ascend.scaling.describe import check_dimensions
 from torch_fp8_ascend.scaling.errors import ScaledMMError, check_devices, check_dtype, one_of
 from torch_fp8_ascend.scaling.formats import FP8_DTYPES, WIDE_DTYPES
 from torch_fp8_ascend.scaling.layouts import Grid
-from torch_fp8_ascend.scaling.recipes import Recipe, Shape, is_single
+from torch_fp8_ascend.scaling.recipes import BY_LABEL, Recipe, Shape, is_single
 from torch_fp8_ascend.scaling.sizes import cdiv, require_shape, same_shape
 
 RECIPES = ("tensorwise", "rowwise", "1x128", "128x128", "1x32")
@@ -21,7 +21,7 @@ def recipe_name(recipe: str | ScalingType) -> str:
         return recipe
     if not isinstance(recipe, ScalingType):
         raise ScaledMMError(f"recipe must be a name or a ScalingType, but got {recipe!r}")
-    return list(Recipe)[recipe.value].value
+    return BY_LABEL[recipe.value].value
 
 
 def check_quantize(x: torch.Tensor, recipe: str, dtype: torch.dtype) -> None:
