@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 import torch_npu  # noqa: F401
 
-a = torch.ones(16, 32).to(torch.float8_e4m3fn).npu()
-scale = torch.tensor([[0.5]]).npu()
+a = torch.ones(16, 32).to(torch.float8_e4m3fn).to("npu")
+scale = torch.tensor([[0.5]]).to("npu")
 
 
 def product(a: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:

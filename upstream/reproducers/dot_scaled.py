@@ -19,9 +19,9 @@ def dot_scaled(
 
 
 def is_right(k: int) -> bool:
-    a, b = (torch.ones(shape).to(torch.float8_e4m3fn).npu() for shape in ((16, k), (k, 16)))
-    twos = torch.full((16, k // 32), 128, dtype=torch.uint8).npu()  # a code c means 2^(c - 127)
-    out = torch.empty(16, 16).npu()
+    a, b = (torch.ones(shape).to(torch.float8_e4m3fn).to("npu") for shape in ((16, k), (k, 16)))
+    twos = torch.full((16, k // 32), 128, dtype=torch.uint8).to("npu")  # a code c means 2^(c - 127)
+    out = torch.empty(16, 16).to("npu")
     dot_scaled[(1,)](a, b, twos, out, k)
     values = out.cpu().unique().tolist()
     print(f"K = {k}: {values}")

@@ -5,8 +5,8 @@ import sys
 import torch
 import torch_npu  # noqa: F401
 
-a = torch.ones(16, 32).to(torch.float8_e4m3fn).npu()
-scale = torch.tensor([0.5]).npu()
+a = torch.ones(16, 32).to(torch.float8_e4m3fn).to("npu")
+scale = torch.tensor([0.5]).to("npu")
 
 control = torch._scaled_mm(a, a.t(), scale, scale, out_dtype=torch.bfloat16).cpu()
 print(f"out_dtype=bfloat16: {control.unique().tolist()}")

@@ -17,8 +17,8 @@ def dot(a: tl.tensor, b: tl.tensor, out: tl.tensor) -> None:
 
 
 def is_right(dtype_a: torch.dtype, dtype_b: torch.dtype) -> bool:
-    a, b = (torch.ones(16, 16).to(dtype).npu() for dtype in (dtype_a, dtype_b))
-    out = torch.empty(16, 16).npu()
+    a, b = (torch.ones(16, 16).to(dtype).to("npu") for dtype in (dtype_a, dtype_b))
+    out = torch.empty(16, 16).to("npu")
     dot[(1,)](a, b, out)
     values = out.cpu().unique().tolist()
     print(f"{dtype_a} x {dtype_b}: {values}")
