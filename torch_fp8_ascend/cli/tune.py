@@ -115,7 +115,7 @@ def _time_paths(
         if multiply in ("widened", "bytes") and multiplies - {multiply, "vendor", "dot_scaled"}:
             continue
         check = gemm_check.eager_check(target, device, request, path)
-        if not target.self_check or trust.verdict(device, check) == trust.PASSED:
+        if trust.is_trusted(target, device, check):
             rivals[path.name] = functools.partial(execution.run, path, gemm)
             multiplies.add(multiply)
     if not rivals:

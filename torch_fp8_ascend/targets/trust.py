@@ -46,9 +46,10 @@ def first_trusted(
     first_failure = ""
     for path in paths:
         if path.kind not in ("triton", "vendor") or not target.self_check:
+            break  # before `check_for`, which takes longer than a launch
+        if is_trusted(target, device, check := check_for(path)):
             break
-        if (found := verdict(device, check_for(path))) == PASSED:
-            break
+        found = verdict(device, check)
         first_failure = first_failure or f"{path.name} failed its self-check: {found}"
         if strict:
             raise SelfCheckError(f"{what} on {device}: {first_failure} (TORCH_FP8_ASCEND_STRICT=1)")
@@ -63,6 +64,10 @@ def first_trusted(
             stacklevel=2,
         )
     return replace(path, reason=f"{path.reason}, because {first_failure}")
+
+
+def is_trusted(target: Target, device: torch.device, check: Check) -> bool:
+    return not target.self_check or verdict(device, check) == PASSED
 
 
 def verdict(device: torch.device, check: Check) -> str:
