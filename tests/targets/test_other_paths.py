@@ -126,6 +126,16 @@ def test_the_vendors_kernel_takes_what_it_supports(monkeypatch, op):
     assert taken >= {"tensorwise", "rowwise", "tensorwise by rowwise", "1x128 by 128x128", "1x32"}
 
 
+@pytest.mark.npu
+def test_the_vendor_takes_a_lone_row_that_was_a_column_and_e5m2_on_both_sides(monkeypatch):
+    monkeypatch.setenv("TORCH_FP8_ASCEND_BACKEND", "vendor")
+    a, *rest = block_call(1, (1, 128, 256), DEEPSEEK, dtypes=(E5M2, E5M2))
+    call = a.view(256, 1).t(), *rest, None, None, BF16
+    with fp8.record() as notes:
+        assert_matches(torch._scaled_mm(*call), reference.scaled_mm(*call))
+    assert notes[0].path == "vendor"
+
+
 def routed_calls():
     def rowwise(m, dtypes=PAIRS[0], bias=None, out_dtype=BF16):
         return *gemm_inputs(m, 32, 64, dtypes), bias, None, out_dtype

@@ -204,6 +204,30 @@ def test_a_verdict_is_kept_until_a_version_changes(monkeypatch, restart):
     assert launched(5) == 2
 
 
+@pytest.mark.npu
+def test_a_verdict_holds_for_one_compiler_and_its_settings(monkeypatch, tmp_path):
+    scopes = [environment.versions(torch.device(DEVICE, 0))]
+    (tmp_path / "bishengir-compile").touch(0o755)
+    for name, value in (("PATH", str(tmp_path)), ("TRITON_ALL_BLOCKS_PARALLEL", "1")):
+        monkeypatch.setenv(name, value)
+        scopes.append(environment.versions(torch.device(DEVICE, 0)))
+    assert scopes[0] != scopes[1] != scopes[2]
+
+
+@pytest.mark.host
+def test_a_kernel_that_stops_the_device_takes_the_blame_alone(monkeypatch):
+    def stop():  # from then on, ops are dropped
+        monkeypatch.setattr(torch, "full", lambda size, _, **options: -torch.ones(size, **options))
+        raise RuntimeError("the launch failed")
+
+    device = torch.empty(0, device=DEVICE).device
+    with pytest.raises(RuntimeError, match=r"the launch failed.*Start the program again"):
+        trust.verdict(device, trust.Check("guilty", stop))
+    with pytest.raises(RuntimeError, match="after an earlier error"):
+        trust.verdict(device, trust.Check("innocent", lambda: "garbage"))
+    assert list(trust.store(device).entries) == ["guilty"]
+
+
 @on_double
 def test_inductor_never_serves_code_from_other_verdicts(monkeypatch, tmp_path, restart, faults):
     call = plain_call()

@@ -46,7 +46,7 @@ def _side(tensors: Tensors, operand: Operand) -> tuple[torch.Tensor, torch.Tenso
     data, recipe = tensors.data, operand.recipe
     by_columns = not data.is_contiguous() and data.t().is_contiguous()
     if not by_columns:
-        data = copyable(data).contiguous().view(data.dtype)
+        data = _dense(copyable(data)).view(data.dtype)
     if tensors.blocks is None:
         assert tensors.scale is not None
         return data, tensors.scale.reshape(-1)
@@ -62,5 +62,5 @@ def _side(tensors: Tensors, operand: Operand) -> tuple[torch.Tensor, torch.Tenso
 
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:
-    """torch_npu reads the order from the strides, even those of a dimension of size 1."""
+    """torch_npu and CANN read the order from the strides, even those of a dimension of size 1."""
     return tensor.contiguous().view(-1).view(tensor.shape)

@@ -4,9 +4,18 @@ import functools
 import hashlib
 import importlib.metadata
 import os
+import shutil
 from pathlib import Path
 
 import torch
+
+# With these, Triton-Ascend makes other binaries, or launches them in another way.
+_COMPILER_SETTINGS = (
+    "TRITON_ALL_BLOCKS_PARALLEL",
+    "TRITON_ASCEND_ARCH",
+    "TRITON_DISABLE_FFTS",
+    "TRITON_NPU_COMPILER_PATH",
+)
 
 
 def is_interpreted() -> bool:
@@ -27,6 +36,10 @@ def versions(device: torch.device) -> dict[str, str | None]:
         from torch_npu.utils import get_cann_version
 
         found["CANN"] = get_cann_version()
+        # Huawei's compiler is also released apart from CANN. Asking its version starts a process.
+        compiler = shutil.which("bishengir-compile")
+        found["bishengir-compile"] = compiler and f"{os.path.getsize(compiler)} bytes"
+        found |= {name: os.environ[name] for name in _COMPILER_SETTINGS if name in os.environ}
     return {"chip": chip(device), **found, "kernels": source_digest()}
 
 

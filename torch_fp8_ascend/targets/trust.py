@@ -81,16 +81,39 @@ def verdict(device: torch.device, check: Check) -> str:
         # A new thread has none of the caller's modes, autocast, default device or compiler state.
         # It does need the context, where Inductor keeps the settings that torch_npu has made.
         with ThreadPoolExecutor(1, CHECK_THREAD) as thread:
-            found = thread.submit(contextvars.copy_context().run, _run, device, check).result()
-        _log.debug("self-check of %s: %s", check.key, found)
-        verdicts.add({check.key: found})
+            thread.submit(contextvars.copy_context().run, _judge, device, check).result()
     return verdicts.entries[check.key]
 
 
-def _run(device: torch.device, check: Check) -> str:
+def _judge(device: torch.device, check: Check) -> None:
+    """On a device that has stopped, every path would fail, and be refused in later runs too."""
+    if device.type != "cpu":
+        torch.get_device_module(device).set_device(device)
+    if not _is_working(device):
+        raise SelfCheckError(f"{device} has stopped working after an earlier error")
+    found = _run(check)
+    _log.debug("self-check of %s: %s", check.key, found)
+    store(device).add({check.key: found})
+    if found != PASSED and not _is_working(device):
+        raise SelfCheckError(
+            f"{device} stopped working in a kernel's self-check ({found}). "
+            "Start the program again: that kernel will be passed over"
+        )
+
+
+def _is_working(device: torch.device) -> bool:
+    """torch_npu's task queue raises once for a failed launch, then drops every op in silence."""
+    token = uuid.uuid4().int % 2**24  # which no stale buffer holds
     try:
-        if device.type != "cpu":
-            torch.get_device_module(device).set_device(device)
+        return torch.full((1,), token, dtype=torch.int32, device=device).item() == token
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:
+        return False
+
+
+def _run(check: Check) -> str:
+    try:
         return check.run() or PASSED
     except (torch.OutOfMemoryError, MemoryError):
         raise  # that says nothing about the path

@@ -12,8 +12,7 @@ _LARGE_M = 512
 
 def supports(gemm: Gemm, bias: torch.dtype | None) -> bool:
     """Once ops/vendor.py has adapted the output type, the bias and the scales."""
-    a, b = gemm.a.dtype, gemm.b.dtype
-    if gemm.groups or a not in FP8_DTYPES or a == b == torch.float8_e5m2:
+    if gemm.groups or gemm.a.dtype not in FP8_DTYPES:
         return False
     return gemm.span != 128 or (gemm.b.recipe is Recipe.BLOCK_128X128 and bias is None)
 
@@ -21,6 +20,8 @@ def supports(gemm: Gemm, bias: torch.dtype | None) -> bool:
 def keeps(gemm: Gemm, memory: Memory, bias: torch.dtype | None) -> bool:
     """Whether a supported GEMM is large and worked on stock torch_npu, so must not get slower."""
     if gemm.m < _LARGE_M or gemm.out_dtype not in WIDE_DTYPES:
+        return False
+    if gemm.a.dtype == gemm.b.dtype == torch.float8_e5m2:  # CANN takes it; `_scaled_mm` did not
         return False
     if bias is not None and (bias != gemm.out_dtype or bias == torch.float32):
         return False
