@@ -39,7 +39,7 @@ def after_each_gemm(monkeypatch, fault):
 
 @pytest.mark.host
 def test_each_check_passes(stress):
-    parts = "random:0", "random:57", "random:107", "huge:1", "threads:2", "repeats:4", "ragged:22"
+    parts = "random:0", "random:57", "random:107", "huge:1", "threads:4", "repeats:5", "ragged:23"
     code, output = stress(*parts)
     assert code == 0 and len(re.findall(r"^\w+ +ok ", output, re.MULTILINE)) == 5, output
 
@@ -53,7 +53,7 @@ def test_its_reference_rounds_as_the_suites_does(dtype):
 
 @pytest.mark.double
 @pytest.mark.parametrize(
-    ("fault", "part"), [("fp8-dot", "repeats:0"), ("cast", "ragged:26"), ("division", "ragged:23")]
+    ("fault", "part"), [("fp8-dot", "repeats:0"), ("cast", "ragged:27"), ("division", "ragged:24")]
 )
 def test_a_faulty_chip_fails(stress, monkeypatch, fault, part):
     monkeypatch.setattr("npu_double.kernels.faults", {fault})

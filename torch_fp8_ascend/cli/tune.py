@@ -3,6 +3,7 @@
 import argparse
 import functools
 import itertools
+import os
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -57,6 +58,8 @@ def run(
 
     cases = list(dict.fromkeys(case for item in work for case in _cases(item, ms, recipes)))
     device = open_device(device_type)
+    if device.type == "npu" and os.environ.get("TASK_QUEUE_ENABLE") == "2":
+        raise CommandError("torch_npu cannot capture the graphs to time: set TASK_QUEUE_ENABLE=1.")
     store, saved = tuning.store(device), True
     for shape, recipe in tqdm(cases, unit="shape"):
         gemm, times = _time_paths(device, shape, recipe, fast_accum)

@@ -36,10 +36,11 @@ from torch_fp8_ascend.targets import paths, trust
 
 _LARGEST_TILE = 128 * 256
 _BLOCKS, _MX, _NVFP4 = ("1x128", "128x128"), ("1x32", "1x32"), ("1x16", "1x16")
-# K divides by 16, as tensor descriptors need, but by no tile's step.
-_GEMM = Gemms(only(37), only(83), only(272), bias=BF16)
+# Rows of the operands and the output are whole 16 bytes, as tensor descriptors need.
+_GEMM = Gemms(only(37), only(88), only(272), bias=BF16)
 _LONG = replace(_GEMM, m=only(5), n=only(51), k=only(8208))
-_IRREGULAR = replace(_GEMM, k=only(275), style_a=Style("columns"), style_b=Style(gaps="odd"))
+_ODD = replace(_GEMM, n=only(83), fast=True)
+_IRREGULAR = replace(_ODD, k=only(275), style_a=Style("columns"), style_b=Style(gaps="odd"))
 _ON_EVERY_TILE = (
     _GEMM,
     replace(_GEMM, fast=True),
@@ -52,6 +53,7 @@ _ON_EVERY_TILE = (
     replace(_GEMM, recipes=_NVFP4, layout="swizzled", dtypes=(FP4, FP4), k=only(278)),
     replace(_IRREGULAR, dtypes=(E4M3, E5M2), out=E4M3, extra_scale=True),
     replace(_IRREGULAR, form="stack", out=FP32),
+    _ODD,
 )
 _SPLIT = (_LONG, replace(_LONG, recipes=_BLOCKS), replace(_LONG, m=only(70), fast=True))
 _LAYER = replace(_GEMM, form="layer")

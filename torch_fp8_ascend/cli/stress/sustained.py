@@ -42,12 +42,14 @@ _VARIANTS: tuple[Variant, ...] = (
     Gemms(only(40), only(48), only(144), form="m", out=FP32),
     Conversions("quantize", "tensorwise", only(70), only(200)),
     Gemms(only(21), only(43), only(75), form="out", v2=True, style_rest=Style(gaps="odd")),
+    Gemms(only(24), only(80), only(272), form="layer", out=FP32),  # one kernel feeds the next
 )
 _MORE_VARIANTS: tuple[Variant, ...] = (
     Gemms(only(16), only(256), _LONG_K, _BLOCKS, out=FP32),
     Gemms(only(100), only(128), _LONG_K, out=FP32, fast=True),
     Gemms(only(1500), only(1552), only(272), out=FP32),
     Gemms(only(700), only(784), only(400), _BLOCKS, out=FP32),
+    Gemms(only(600), only(272), only(2064), form="layer", out=FP32),
     Gemms(only(70), only(80), only(1040), form="k", out=FP32),
     Conversions("with transpose", "rowwise", only(300), only(520)),
 )
@@ -66,43 +68,51 @@ def leak_parts(counts: Counts) -> list[Part]:
     return [functools.partial(_leak, variant, each) for variant in _VARIANTS]
 
 
+def _two_cases(variant: Variant, run: Run, coarse: bool) -> list[Case]:
+    """They take turns, so that what a scratch buffer held before is never the right data."""
+    return [draw(variant, run, coarse).on(run.device) for _ in range(2)]
+
+
 def _repeat(variant: Variant, run: Run) -> int:
-    """Each call has fresh copies of its inputs, and an output that no earlier call has filled."""
-    case = draw(variant, run).on(run.device)
+    cases = _two_cases(variant, run, coarse=False)
     with on_our_kernels():
-        first, *later = [case.on(run.device)() for _ in range(run.counts.rounds + 1)]
-    case.check(first)
-    for results in later:
-        check_same_bits(results, first)
-    return 1 + len(later)
+        # A call with an `out` gets a new one each time.
+        found = [
+            [(case if case.out is None else case.on(run.device))() for case in cases]
+            for _ in range(run.counts.rounds + 1)
+        ]
+    for case, (first, *later) in zip(cases, zip(*found, strict=True), strict=True):
+        case.check(first)
+        for results in later:
+            check_same_bits(results, first)
+    return len(cases) * len(found)
 
 
 def _in_threads(variant: Variant, run: Run) -> int:
     """The threads' calls differ only in their data, so they meet in every cache."""
     backend: Any = torch.get_device_module(run.device)
-    cases = [draw(variant, run, coarse=True).on(run.device) for _ in range(_THREADS)]
+    pairs = [_two_cases(variant, run, coarse=True) for _ in range(_THREADS)]
     backend.synchronize()
     start = threading.Barrier(_THREADS)
     # Triton's interpreter keeps a launch's state in globals.
     turn = threading.Lock() if is_interpreted() else contextlib.nullcontext()
 
-    def work(case: Case) -> list[Results]:
+    def work(cases: list[Case]) -> list[tuple[Case, Results]]:
         start.wait()
         backend.set_device(run.device)
         with backend.stream(backend.Stream()):
             ballast = torch.zeros(1 if is_interpreted() else 2**26, device=run.device)
             found = []
-            for _ in range(run.counts.rounds):
+            for case in itertools.islice(itertools.cycle(cases), run.counts.rounds):
                 with turn:
-                    found.append(_between_writes(case, ballast))
+                    found.append((case, _between_writes(case, ballast)))
             backend.synchronize()
         return found
 
     with on_our_kernels(), ThreadPoolExecutor(_THREADS) as threads:
-        everything = list(threads.map(work, cases))
-    for case, found in zip(cases, everything, strict=True):
-        for results in found:
-            case.check(results)
+        everything = list(threads.map(work, pairs))
+    for case, results in itertools.chain(*everything):
+        case.check(results)
     return _THREADS * run.counts.rounds
 
 
