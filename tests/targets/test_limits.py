@@ -32,6 +32,7 @@ ENTRIES = {
     "N": lambda: gemm(zeros(64, 64), zeros(64, LONG), scale()),
     "K": lambda: gemm(zeros(64, LONG), zeros(LONG, 64), scale()),
     "grouped": lambda: grouped(zeros(2, LONG, 64), zeros(2, 64, 64), scale()),
+    "groups": lambda: grouped(zeros(LONG, 64, 64), zeros(LONG, 64, 64), scale()),
     "GEMV": lambda: fp8.fp8fp8bf16_fast_gemv(zeros(1, 64), zeros(LONG, 64), scale(), scale()),
     "GEMV's batch": lambda: fp8.bf16fp8bf16_fast_gemv(
         zeros(2**16, 2**15, 64, dtype=BF16), zeros(64, 64), scale()
@@ -49,6 +50,13 @@ def test_a_size_past_the_limit(entry):
     with launches() as kernels, pytest.raises(RuntimeError, match=f"at most {LIMIT} long"):
         ENTRIES[entry]()
     assert not kernels
+
+
+def test_a_dynamic_size_that_grows_past_the_limit():
+    function = compiled(gemm, dynamic=True)
+    function(zeros(40, 64), zeros(64, 32), scale())
+    with pytest.raises(RuntimeError, match=f"at most {LIMIT} long"):
+        function(zeros(LONG, 64), zeros(64, 32), scale())
 
 
 @pytest.mark.npu

@@ -16,7 +16,7 @@ from torch_fp8_ascend.scaling.call import Call
 from torch_fp8_ascend.scaling.describe import Gemm, Operand
 from torch_fp8_ascend.scaling.formats import FP8_DTYPES
 from torch_fp8_ascend.scaling.layouts import is_k_contiguous
-from torch_fp8_ascend.scaling.sizes import contiguous_dim, holds
+from torch_fp8_ascend.scaling.sizes import MAX_DIMENSION, contiguous_dim, holds
 from torch_fp8_ascend.targets import trust
 from torch_fp8_ascend.targets.paths import Path, Request, every_gemm_path, gemm_paths, settings
 from torch_fp8_ascend.targets.plan import Memory
@@ -48,6 +48,8 @@ def why_not_template(call: Call[torch.Tensor], gemm: Gemm) -> str | None:
         return f"Inductor's {config.cpu_backend} backend takes no Triton template"
     if any(holds(size == 0) for size in (gemm.m, gemm.n, gemm.k)):
         return "a size is 0"
+    if any(holds(size > MAX_DIMENSION) for size in (gemm.m, gemm.n, gemm.k)):
+        return "the eager op refuses this size"  # for a dynamic one, asking adds the guard
     if holds(gemm.m == 1) and holds(gemm.n == 1):
         return "Inductor would store a lone element with no mask"
     if device.type == "cpu" and any(x is not None and x.dim() == 0 for _, x in call.tensors):
@@ -106,8 +108,7 @@ def trusted_tiles(
     return [
         path.config
         for path in paths
-        if path.config
-        and (not target.self_check or trust.verdict(device, check_for(path)) == trust.PASSED)
+        if path.config and trust.is_trusted(target, device, check_for(path))
     ]
 
 

@@ -68,7 +68,7 @@ def describe(call: Call[torch.Tensor], out: torch.Tensor | None = None) -> Gemm:
     k_dim_a, k_dim_b = _contraction_dims(call)
     m, n, k = _sizes(call.a, call.b, k_dim_a, k_dim_b)
     k *= 2 if fp4 else 1
-    check_dimensions(m, n, k)
+    check_dimensions(*([groups.count] if groups else []), m, n, k)
     check_bias(call.bias, n, groups)
     _check_scalars(call, groups)
 
