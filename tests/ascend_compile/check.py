@@ -10,7 +10,7 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.ascend_compile.rig import A910B, A950, CAPACITY, WORKERS, compile_all, faults
+from tests.ascend_compile.rig import A910B, A950, CAPACITY, WORKERS, compile_all, detours, faults
 from tests.processes import DOUBLE, ROOT, run
 
 CORES = {A950: "36", A910B: "20"}
@@ -43,6 +43,10 @@ def check(jobs, chip=A950):
         failed += bool(found)
         used = "".join(f"{result.get(name, 0) / 1024:9.1f}" for name in CAPACITY[chip])
         verdict = f"FAIL: {'; '.join(found)}" if found else "native FP8" if job["native"] else "ok"
+        if not found and detours(result):
+            verdict += ", an operand is made in UB"
+        if job.get("default_for"):
+            verdict += f", the default at M = {job['default_for']}"
         print(f"{job['name']:<72}{used}  {verdict}")
     print(f"ascend-check, {chip}: {len(jobs) - failed} passed, {failed} failed")
     return 1 if failed or not jobs else 0

@@ -9,6 +9,8 @@ import torch
 
 from tests.ascend_compile.capture import job_for
 from torch_fp8_ascend import targets
+from torch_fp8_ascend.ops import repeats
+from torch_fp8_ascend.targets.plan import Memory, candidates
 
 # The public front end refuses FP8 `dot_scaled`. Only a chip's own self-check can clear that path.
 TARGET = dataclasses.replace(
@@ -36,17 +38,31 @@ def choosing(index):
 def launch_at_tile(index, function, *args, compile=None):
     """The first kernel that a call launches, and the tiles that it could have taken."""
     npu_double.launches.clear()
+    repeats.known.clear()
     torch._dynamo.reset()
     with choosing(index) as offered, torch._inductor.config.patch(force_disable_caches=True):
         (function if compile is None else torch.compile(function, fullgraph=True, **compile))(*args)
     return npu_double.launches[0], offered
 
 
+def sizes_that_take(tile, offered):
+    """The classes of shapes, with N = K = 4,096, for which the last eager call's kind takes it."""
+    gemm = list(repeats.known.values())[-1].work
+    target = dataclasses.replace(TARGET, tiles=lambda needs: offered)
+
+    def chosen(m):
+        sized = dataclasses.replace(gemm, m=m, n=4096, k=4096)
+        return candidates(target, sized, Memory(True, True, False), False)[0].tile
+
+    return ", ".join(str(m) for m in (1, 16, 64, 128, 512, 4096) if str(chosen(m)) == str(tile))
+
+
 def at_every_tile(name, native, function, *args, **options):
     index, offered = 0, [None]
     while index < len(offered):
         launch, offered = launch_at_tile(index, function, *args, **options)
-        yield job_for(launch, f"{name}, {offered[index]}", native)
+        job = job_for(launch, f"{name}, {offered[index]}", native)
+        yield job if options else job | {"default_for": sizes_that_take(offered[index], offered)}
         index += 1
 
 

@@ -39,7 +39,7 @@ def compile_all(jobs, chip):
         return [json.loads(line.removeprefix("RESULT ")) for line in lines]
 
     # Calls that differ only in their sizes launch the same kernel.
-    keys = [json.dumps(job | {"name": None}) for job in jobs]
+    keys = [json.dumps(job | {"name": None, "default_for": None}) for job in jobs]
     jobs = list(dict(zip(keys, jobs, strict=True)).values())
     results = [None] * len(jobs)
     with ThreadPoolExecutor(WORKERS) as pool:
@@ -48,6 +48,10 @@ def compile_all(jobs, chip):
             results[i::WORKERS] = share
     by_key = dict(zip(dict.fromkeys(keys), results, strict=True))
     return [by_key[key] for key in keys]
+
+
+def detours(result):
+    return any(name.startswith("copy_ubuf_to_cbuf") for name in result["routines"])
 
 
 def faults(job, result, chip):
@@ -70,6 +74,6 @@ def faults(job, result, chip):
     if job.get("native"):
         if not any(name.startswith("mma_tile") and "float8" in name for name in result["routines"]):
             found.append("misses the native FP8 routine")
-        if any(name.startswith("copy_ubuf_to_cbuf") for name in result["routines"]):
+        if detours(result):
             found.append("an operand detours through UB")
     return found

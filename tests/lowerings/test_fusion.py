@@ -313,3 +313,14 @@ def test_attention_scores(length, dtype, causal, fast):
     step = torch.finfo(dtype).eps
     drift = 0.125 * (logits.error + step * abs(logits.value)).max(1, keepdims=True)
     assert (abs(result - right) <= right * (2.1 * drift + step + 1e-5)).all()
+
+
+def test_a_clamp_within_the_range_is_kept():
+    def quantize(x):
+        data, scales = multiply(x, True)
+        return (x.float() / scales).clamp(-500, 240).to(data.dtype), scales
+
+    x, rest = randn(40, K), weights()
+    result, count = count_launches(lambda x: linear(quantize(x), *rest), x)
+    assert_is_the_linear(result, quantize(x), *rest)
+    assert count == 2

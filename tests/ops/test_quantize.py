@@ -14,7 +14,7 @@ from tests.compiling import compiled
 from tests.devices import DEVICE, launches
 from tests.inputs import BF16, E4M3, E5M2, FP16, FP32, full, randn, scale
 from tests.reference import assert_matches, assert_same_bits, opcheck, values
-from torch_fp8_ascend.kernels.scales import divide, divide_by_scale
+from torch_fp8_ascend.kernels.scales import divide, divide_by_large, divide_by_scale
 
 each_recipe = pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
 
@@ -99,6 +99,29 @@ def test_hoppers_division_is_ieees(size):
     assert torch.equal(by_scale.cpu()[3:, :2].signbit(), right[3:, :2].signbit())
     torch.testing.assert_close(
         by_block.cpu(), right, rtol=2**-21 if size > 1e-38 else 0.1, atol=0, equal_nan=True
+    )
+
+
+@triton.jit
+def special_divisions_kernel(x, y, from_amax, by_large):
+    i = tl.program_id(0) * 256 + tl.arange(0, 256)[None, :]
+    top, bottom = tl.load(x + i), tl.load(y + tl.program_id(0) + tl.arange(0, 1))[:, None]
+    tl.store(from_amax + i, divide_by_scale(top, bottom, True, True))
+    tl.store(by_large + i, divide_by_large(top, bottom, True))
+
+
+def test_hoppers_shorter_divisions():
+    """One is for quotients within FP8's range, and the other for divisors of 1 or more."""
+    y = torch.cat([torch.logspace(-126, 119, 126, base=2), torch.tensor([torch.inf, torch.nan])])
+    x = (torch.rand(128, 256) * 2 - 1) * 448 * y.nan_to_num(1.0, 1.0)[:, None]
+    x[:, :2], x[-2, 2] = torch.tensor([0.0, -0.0]), torch.inf
+    from_amax, by_large = (torch.empty(128, 256, device=DEVICE) for _ in range(2))
+    special_divisions_kernel[(128,)](x.to(DEVICE), y.to(DEVICE), from_amax, by_large)
+    right, large = x / y[:, None], ~(y < 1)
+    assert_same_bits(from_amax, right)
+    assert torch.equal(from_amax.cpu()[:-1, :2].signbit(), right[:-1, :2].signbit())
+    torch.testing.assert_close(
+        by_large.cpu()[large], right[large], rtol=2**-23, atol=0, equal_nan=True
     )
 
 

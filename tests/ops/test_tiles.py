@@ -11,11 +11,12 @@ import torch_fp8_ascend as fp8
 from tests import reference
 from tests.blocks import block_call, grouped_call
 from tests.compiling import run_compiled
-from tests.devices import DEVICE, set_target
+from tests.devices import DEVICE, INTERPRETED, set_target
 from tests.inputs import BF16, E4M3, FP32, PAIRS, gemm_inputs, randn, scale
 from tests.opinfos import DEEPSEEK
 from tests.reference import assert_matches, assert_same_bits
 from torch_fp8_ascend import targets
+from torch_fp8_ascend.kernels.config import Tile
 from torch_fp8_ascend.lowerings import layouts
 from torch_fp8_ascend.ops import repeats
 from torch_fp8_ascend.targets import hopper
@@ -114,3 +115,28 @@ if TARGET.descriptors:  # Ascend's tiles have no tails
             result, ran = run_compiled(layer, *arguments)
         assert (ran, notes[-1].tile) == (["template"], str(tile))
         assert_same_bits(result, layer(*arguments))
+
+
+@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize(("m", "n", "tiles"), [(5, 280, 7), (21, 100, 6)])
+def test_too_few_tiles_spread_over_the_cores(monkeypatch, m, n, tiles, compile):
+    def layer(*tensors):
+        return torch._scaled_mm(*tensors).neg()
+
+    stored = []
+    if INTERPRETED:  # its programs run in order, so a later one would hide an overlap
+        from triton.runtime.interpreter import InterpreterBuilder
+
+        def counted(builder, pointers, values, mask, *rest):
+            stored.append(mask.data.sum())
+            return stock(builder, pointers, values, mask, *rest)
+
+        stock = InterpreterBuilder.create_masked_store
+        monkeypatch.setattr(InterpreterBuilder, "create_masked_store", counted)
+    tile = Tile(16, 64, 128, cost=(1.0,), spread=True, pointers=True, epilogue_room=18)
+    set_target(monkeypatch, cores=7, tiles=lambda needs: [tile])
+    tensors = *gemm_inputs(m, n, 144), randn(n), None, FP32
+    with torch._inductor.config.patch(force_disable_caches=True):
+        result = run_compiled(layer, *tensors)[0] if compile else layer(*tensors)
+    assert_matches(-result, reference.scaled_mm(*tensors))
+    assert not INTERPRETED or (len(stored), sum(stored)) == (tiles, m * n)

@@ -1,5 +1,9 @@
 """Which tile and switches each chip gets."""
 
+import itertools
+import math
+
+import numpy as np
 import pytest
 from expecttest import assert_expected_inline
 
@@ -10,6 +14,7 @@ from torch_fp8_ascend.scaling.recipes import Recipe
 from torch_fp8_ascend.targets.ascend import ascend_950
 from torch_fp8_ascend.targets.hopper import hopper
 from torch_fp8_ascend.targets.plan import Memory, candidates
+from torch_fp8_ascend.targets.target import Needs
 
 pytestmark = pytest.mark.host
 ASCEND, HOPPER = ascend_950(36), hopper(132)
@@ -60,7 +65,41 @@ def test_no_hopper_switch_reaches_ascend():
             None,
             36,
         )
-        assert not config.tile.swap and not config.tile.flatten
+        tile = config.tile
+        assert not (tile.swap or tile.flatten or tile.deferred or tile.early_scales)
+        assert not (config.tail or config.overlap or tile.stores_tiles)
+
+
+def shares(tile, m, n, cores):
+    """The rows of A and B that each core loads, dealing out the tiles one by one."""
+    down, across = math.ceil(m / tile.m), math.ceil(n / tile.n)
+    across = max(across, min(cores // down, 2 * n // tile.n))
+    widths = [16 * len(units) for units in np.array_split(range(n // 16), across)]
+    loads = np.tile(widths, down) + tile.m
+    return [loads[core::cores].sum() for core in range(cores)]
+
+
+@pytest.mark.parametrize("cores", [28, 32, 36])
+def test_the_950s_tile_gives_every_core_work_and_moves_the_fewest_bytes(cores):
+    target = ascend_950(cores)
+    tiles = target.tiles(Needs(False, False, False, 2, False))
+    for m, n in itertools.product((1, 16, 50, 128, 512, 4096), (2560, 4096, 5120, 6144, 28672)):
+        chosen = shares(plan(target, m, n).tile, m, n, cores)
+        assert min(chosen) > 0, (m, n)
+        assert max(chosen) == min(max(shares(tile, m, n, cores)) for tile in tiles), (m, n)
+
+
+def test_every_tile_that_a_version_1_tuning_file_can_name_is_still_offered():
+    """By name: height, width, depth, stages and programs on a core."""
+    released = {
+        (HOPPER, True): "16 64 256 5 2, 32 64 256 4 2, 64 64 256 6 1, 64 128 256 4 1, 64 128 128 4 2, 64 128 128 3 3, 128 128 128 5 1, 128 256 128 3 1",
+        (HOPPER, False): "16 64 256 5 2, 32 64 256 4 2, 64 64 128 6 2, 64 128 128 4 2, 64 128 128 3 3, 128 128 256 3 1, 128 128 128 3 2",
+        (ASCEND, True): "16 64 512 2 1, 16 128 512 2 1, 16 256 512 2 1, 64 128 512 2 1, 64 256 512 2 1, 128 128 512 2 1, 128 256 512 2 1",
+    }  # fmt: skip
+    for (target, fast), names in released.items():
+        tiles = target.tiles(Needs(False, not fast, target.descriptors, 2, False))
+        offered = {f"{x.m} {x.n} {x.k} {x.num_stages} {len(x.cost)}" for x in tiles}
+        assert offered >= set(names.split(", "))
 
 
 def test_hopper_promotes_unless_allowed_not_to():

@@ -33,6 +33,7 @@ class Tile:
     flatten: bool = False  # load the next tile's operands while this one is stored
     halves: int = 1  # 2 multiplies half of the rows at a time, to hold less in registers
     unroll: int = 1
+    spread: bool = False  # with fewer tiles than cores, narrow them by a mask, by up to half
     deferred: bool = False  # promote a step's products only once the next loads are under way
     early_scales: bool = False  # load scales into registers before they are needed
     stores_tiles: bool = False  # through a descriptor, so that the next tile need not wait
@@ -47,6 +48,10 @@ class Tile:
 
     def count(self, m: int, n: int) -> int:
         return cdiv(m, self.m) * cdiv(n, self.n)
+
+    def most(self, m: int, n: int) -> int:
+        """The programs that could have work."""
+        return max(self.count(m, n), cdiv(m, self.m) * (2 * n // self.n) * self.spread)
 
     def time(self, count: int, cores: int) -> float:
         """How long the busiest core takes over its share of so many tiles."""

@@ -10,13 +10,9 @@ from torch_fp8_ascend.kernels.hints import await_inputs
 from torch_fp8_ascend.kernels.launch import Launch, overlap_arguments
 from torch_fp8_ascend.kernels.mainloop import (
     finish_tile,
-    k_range,
-    part_origin,
     scale_tile,
     sum_splits,
-    tile_origin,
     tile_product,
-    whole_tiles,
 )
 from torch_fp8_ascend.kernels.operands import (
     Inputs,
@@ -26,6 +22,14 @@ from torch_fp8_ascend.kernels.operands import (
     run_stride,
 )
 from torch_fp8_ascend.kernels.scales import load_scale
+from torch_fp8_ascend.kernels.schedule import (
+    k_range,
+    part_origin,
+    spread_columns,
+    spread_count,
+    tile_origin,
+    whole_tiles,
+)
 from torch_fp8_ascend.scaling.describe import Gemm
 from torch_fp8_ascend.scaling.formats import FP8_MAX
 
@@ -91,7 +95,8 @@ def scaled_mm_kernel(
     ACCESS_A: tl.constexpr, ACCESS_B: tl.constexpr, HALVES: tl.constexpr, DEFERRED: tl.constexpr,
     TAIL_M: tl.constexpr, TAIL_N: tl.constexpr, TAIL_K: tl.constexpr, TAIL_STAGES: tl.constexpr,
     TAIL_ACCESS: tl.constexpr, TAIL_DEFERRED: tl.constexpr, TAIL_TILES: tl.constexpr,
-    GROUP_M: tl.constexpr, FLATTEN: tl.constexpr, LONG_OFFSETS: tl.constexpr, OVERLAP: tl.constexpr,
+    GROUP_M: tl.constexpr, FLATTEN: tl.constexpr, SPREAD: tl.constexpr,
+    LONG_OFFSETS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:
     await_inputs(OVERLAP)
     if LONG_OFFSETS:
@@ -102,7 +107,8 @@ def scaled_mm_kernel(
     if SPLITS > 1:
         out += tl.program_id(1) * M * stride_out
     program, programs = tl.program_id(0), tl.num_programs(0)
-    tiles = tl.cdiv(M, BLOCK_M) * tl.cdiv(N, BLOCK_N)
+    across = spread_count(M, N, BLOCK_M, BLOCK_N) if SPREAD else tl.cdiv(N, BLOCK_N)
+    tiles = tl.cdiv(M, BLOCK_M) * across
     whole = whole_tiles(tiles, programs, TAIL_TILES) if TAIL_TILES else tiles
     # Two loops, because Triton-Ascend 3.2 refuses the `flatten` keyword whatever its value.
     if FLATTEN:
@@ -116,8 +122,13 @@ def scaled_mm_kernel(
                         BLOCK_M, BLOCK_N, BLOCK_K, STAGES, ACCESS_A, ACCESS_B, HALVES, DEFERRED)
     else:
         for tile in range(program, whole, programs):
-            m0, n0 = tile_origin(tile, M, N, BLOCK_M, BLOCK_N, GROUP_M)
-            _write_tile(m0, n0, a, b, out_tiles, out, M, N, K, stride_a, stride_b, stride_out,
+            if SPREAD:
+                m0, index = tile_origin(tile, M, across, BLOCK_M, 1, GROUP_M)
+                n0, stop = spread_columns(index, across, N)
+            else:
+                m0, n0 = tile_origin(tile, M, N, BLOCK_M, BLOCK_N, GROUP_M)
+                stop = N
+            _write_tile(m0, n0, a, b, out_tiles, out, M, stop, K, stride_a, stride_b, stride_out,
                         scale_a, scale_b, bias, scale_result, blocks_a, row_stride_a, k_stride_a,
                         blocks_b, row_stride_b, k_stride_b, FORMAT_A, RECIPE_A, LAYOUT_A,
                         FORMAT_B, RECIPE_B, LAYOUT_B, MULTIPLY, PROMOTE_EVERY, SATURATE_AT,
@@ -163,7 +174,7 @@ def gemm_launches(
     stored_rows = tile.m // tile.halves
     product = Launch(
         scaled_mm_kernel,
-        (min(config.max_programs, tile.count(gemm.m, gemm.n)), splits, 1),
+        (min(config.max_programs, tile.most(gemm.m, gemm.n)), splits, 1),
         scratch=[sums] * (splits > 1),
         out=sums,
         out_tiles=descriptor(sums, stored_rows, tile.n) if tile.stores_tiles else None,
@@ -173,6 +184,7 @@ def gemm_launches(
         stride_out=run_stride(sums),
         SPLITS=splits,
         FLATTEN=tile.flatten,
+        SPREAD=tile.spread,
         LONG_OFFSETS=config.long_offsets,
         **(finish if splits == 1 else dict.fromkeys(finish)),
         **operand_arguments(gemm, config, inputs),

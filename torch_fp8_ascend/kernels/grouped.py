@@ -8,8 +8,9 @@ from torch_fp8_ascend.kernels.codecs import narrow
 from torch_fp8_ascend.kernels.config import GemmConfig
 from torch_fp8_ascend.kernels.hints import await_inputs
 from torch_fp8_ascend.kernels.launch import Launch
-from torch_fp8_ascend.kernels.mainloop import finish_tile, scale_tile, tile_origin, tile_product
+from torch_fp8_ascend.kernels.mainloop import finish_tile, scale_tile, tile_product
 from torch_fp8_ascend.kernels.operands import Inputs, as_stored, operand_arguments, run_stride
+from torch_fp8_ascend.kernels.schedule import tile_origin
 from torch_fp8_ascend.scaling.describe import Gemm
 from torch_fp8_ascend.scaling.formats import FP8_MAX
 

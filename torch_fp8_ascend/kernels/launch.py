@@ -12,15 +12,20 @@ from torch_fp8_ascend.kernels.config import Overlap
 Grid = tuple[int, int, int]
 
 
+# Some builds of Triton-Ascend default to one stage on a 950, which turns double buffering off.
+_STAGES = 2
+
+
 def overlap_arguments(overlap: Overlap) -> dict[str, object]:
-    """Only NVIDIA's backend knows the launch option."""
+    """Triton-Ascend refuses an option that it does not know, even a false one."""
     return {"OVERLAP": overlap} | ({"launch_pdl": True} if overlap else {})
 
 
 class Launch:
     def __init__(self, kernel: Any, grid: Grid, scratch: Any = (), **arguments: Any) -> None:
         """`scratch` lists the tensors that it writes for a later launch alone to read."""
-        self.kernel, self.grid, self.scratch, self.arguments = kernel, grid, scratch, arguments
+        self.kernel, self.grid, self.scratch = kernel, grid, scratch
+        self.arguments: dict[str, Any] = {"num_stages": _STAGES} | arguments
         self.compiled: Any = None
 
     def run(self) -> None:

@@ -83,3 +83,14 @@ def divide(x: tl.tensor, y: tl.tensor, BY_FMA: tl.constexpr) -> tl.tensor:
     else:
         quotient = tl.div_rn(x, y)
     return quotient
+
+
+@triton.jit
+def divide_by_large(x: tl.tensor, y: tl.tensor, BY_FMA: tl.constexpr) -> tl.tensor:
+    """As `divide`, for a sigmoid's y >= 1. Unlike a reciprocal, a root has no range checks."""
+    if BY_FMA:
+        root = tl.rsqrt(y)
+        quotient = _corrected(x, y, x * (root * root), root * root)
+    else:
+        quotient = tl.div_rn(x, y)
+    return quotient

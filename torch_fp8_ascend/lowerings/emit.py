@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch._inductor.utils import triton_type
@@ -130,6 +130,8 @@ class Emitter:
         if expr.op == "amax":  # the block holds every row, and rows past the end gave 0
             bits = f"magnitude_bits({self.value(expr.args[0])})"
             return f"tl.max({bits}, 0, keep_dims=True).to(tl.float32, bitcast=True)"
+        if expr.op == "convert" and expr.dtype in FP8_MAX:
+            expr = replace(expr, args=(_unclamped(expr.args[0], FP8_MAX[expr.dtype]),))
         args = [self.value(arg) for arg in expr.args]
         if expr.op == "block_amax":
             bits = f"magnitude_bits(tl.where(k < K, {args[0]}, 0.0))"
@@ -157,12 +159,12 @@ class Emitter:
             return "{} / {}".format(*args)  # div_rn takes fp32 only, and this rounds correctly
         source = POINTWISE[expr.op].format(*args)
         if expr.op == "div" and Axes.K in expr.axes:
-            function = "divide" if Axes.K in expr.args[1].axes else "divide_by_scale"
-            source = f"{function}({args[0]}, {args[1]}, {self.block.divide_by_fma})"
+            source = f"{_division(expr.args[1])}({args[0]}, {args[1]}, {self.block.divide_by_fma})"
         if expr.dtype in FP8_MAX:
             saturated = f"saturate({source}, {FP8_MAX[expr.dtype]})"
             return to_fp8(saturated, expr.dtype, self.block.as_bytes)
-        if expr.dtype in (torch.bool, torch.float32, torch.float64) and expr.op != "convert":
+        is_held_as_is = expr.dtype in (torch.bool, torch.float32, torch.float64)
+        if expr.op in ("abs", "neg") or (is_held_as_is and expr.op != "convert"):
             return source
         return _rounded(source, expr.dtype)
 
@@ -201,6 +203,27 @@ class Emitter:
         if expr.op == "row_mean":
             total = f"tl.div_rn({total}, K.to(tl.float32))"
         return _rounded(total, expr.dtype)
+
+
+def _unclamped(expr: Expr, limit: float) -> Expr:
+    """The cast saturates, which makes a clamp to its range or a wider one needless."""
+    while expr.op in ("minimum", "maximum"):
+        inner, bound = expr.args
+        sign = 1 if expr.op == "minimum" else -1
+        if not (
+            bound.op == "constant" and sign * bound.value >= limit and inner.dtype == expr.dtype
+        ):
+            break
+        expr = inner
+    return expr
+
+
+def _division(divisor: Expr) -> str:
+    if Axes.K not in divisor.axes:
+        return "divide_by_scale"
+    terms = {x.op: x.value for x in divisor.args}
+    is_large = divisor.op == "add" and "exp" in terms and terms.get("constant", 0) >= 1
+    return "divide_by_large" if is_large else "divide"
 
 
 def to_fp8(saturated: str, dtype: torch.dtype, as_bytes: bool) -> str:

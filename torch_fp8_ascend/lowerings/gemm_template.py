@@ -29,9 +29,12 @@ Size = Callable[..., int]
 
 @SymbolicGridFn
 def _grid(
-    rows: int, n: int, meta: dict[str, int], *, cdiv: Size, min: Size
+    rows: int, n: int, meta: dict[str, int], *, cdiv: Size, min: Size, max: Size
 ) -> tuple[int, int, int]:
-    tiles = cdiv(rows, meta["SPLITS"] * meta["BLOCK_M"]) * cdiv(n, meta["BLOCK_N"])
+    across = cdiv(n, meta["BLOCK_N"])
+    if meta["SPREAD"]:  # as in Tile.most
+        across = max(across, cdiv(2 * n + 1, meta["BLOCK_N"]) - 1)
+    tiles = cdiv(rows, meta["SPLITS"] * meta["BLOCK_M"]) * across
     return min(meta["MAX_PROGRAMS"], tiles), meta["SPLITS"], 1
 
 
@@ -135,6 +138,7 @@ def _select(
             num_warps=config.tile.num_warps,
             SPLITS=config.splits,
             FLATTEN=config.tile.flatten,
+            SPREAD=config.tile.spread,
             MAX_PROGRAMS=config.max_programs,
             OUT_DTYPE=triton_type(layout.dtype),
             SATURATE_AT=FP8_MAX.get(layout.dtype),

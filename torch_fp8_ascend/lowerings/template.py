@@ -12,7 +12,7 @@ from torch._inductor.codegen.triton import texpr
 from torch._inductor.select_algorithm import TritonTemplate, TritonTemplateKernel
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
-from torch_fp8_ascend.kernels import blocks, codecs, hints, mainloop, scales
+from torch_fp8_ascend.kernels import blocks, codecs, hints, mainloop, scales, schedule
 
 _FOLDER = Path(__file__).with_name("templates")
 
@@ -76,7 +76,8 @@ def build_template(
 
 @functools.cache
 def _template_for(name: str, grid: Any, body: str) -> TritonTemplate:
-    members = (vars(hints) | vars(codecs) | vars(scales) | vars(blocks) | vars(mainloop)).values()
+    modules = hints, codecs, scales, blocks, schedule, mainloop
+    members = {name: x for module in modules for name, x in vars(module).items()}.values()
     helpers = "".join(f"\n\n{inspect.getsource(x.fn)}" for x in members if hasattr(x, "arg_names"))
     digest = hashlib.sha256(body.encode()).hexdigest()[:12]  # Inductor wants each name once
     return _Template(name=f"fp8_ascend_{name}_{digest}", grid=grid, source=body + helpers)

@@ -1,6 +1,5 @@
 """The known-answer test of a GEMM path: the same kernel, on data whose result is known."""
 
-import itertools
 from dataclasses import replace
 
 import torch
@@ -12,7 +11,7 @@ from torch_fp8_ascend.scaling.call import Call, Scaling
 from torch_fp8_ascend.scaling.describe import Gemm, Operand
 from torch_fp8_ascend.scaling.formats import E8M0, FP4, FP8_DTYPES
 from torch_fp8_ascend.scaling.layouts import Form, Side, forms
-from torch_fp8_ascend.scaling.recipes import Recipe
+from torch_fp8_ascend.scaling.recipes import LABELS, Recipe
 from torch_fp8_ascend.scaling.sizes import cdiv
 from torch_fp8_ascend.targets.paths import Path, Request
 from torch_fp8_ascend.targets.target import Target
@@ -176,5 +175,5 @@ def _scaling(
     tensors = [scale.view(dtype), *([_uniform((1,), random)] if second_level else [])]
     if probe.scale_result:
         return Scaling(tensors)
-    labels = itertools.islice((list(Recipe).index(operand.recipe), 0), len(tensors))
-    return Scaling(tensors, list(labels), [int(form.grid.layout == "swizzled")])
+    labels = [LABELS[x] for x in (operand.recipe, Recipe.TENSORWISE)][: len(tensors)]
+    return Scaling(tensors, labels, [int(form.grid.layout == "swizzled")])

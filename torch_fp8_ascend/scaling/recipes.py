@@ -35,6 +35,7 @@ _SPANS = {
     Recipe.BLOCK_128X128: 128,
 }
 BY_LABEL = dict(enumerate(Recipe))  # Recipe is in the order of torch's ScalingType
+LABELS = {recipe: label for label, recipe in BY_LABEL.items()}
 
 
 def is_single(scale: torch.Tensor) -> bool:

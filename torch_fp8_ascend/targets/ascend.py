@@ -21,7 +21,7 @@ _EPILOGUE_BYTES = 18
 # The narrow tiles give every core work when M or N is small.
 _SHAPES = ((16, 64), (16, 128), (16, 256), (64, 128), (64, 256), (128, 128))
 # 256x256 does not fit L0C. This one fills UB with a 16-bit output, so nothing can join it.
-_LARGEST = Tile(128, 256, 512, cost=(128 + 256,), epilogue_room=0)
+_LARGEST = Tile(128, 256, 512, cost=(128 + 256,), spread=True, epilogue_room=0)
 
 
 def _tile(m: int, n: int, widen: bool) -> Tile:
@@ -30,7 +30,7 @@ def _tile(m: int, n: int, widen: bool) -> Tile:
     free = 2 * _UB_BYTES - widen * (m + n) * k * _WIDENING_BYTES
     room = min(free // (m * n) - _SUM_BYTES, _EPILOGUE_BYTES)
     # Nothing has been timed on this chip, so a tile costs the bytes that it loads.
-    return Tile(m, n, k, cost=(m + n,), epilogue_room=room)
+    return Tile(m, n, k, cost=(m + n,), spread=True, epilogue_room=room)
 
 
 def _block_tiles(needs: Needs, k: int) -> list[Tile]:
@@ -56,7 +56,8 @@ def _tiles(needs: Needs) -> list[Tile]:
     if needs.as_bytes:
         return ascend_910b.tiles(needs)
     if needs.dot_scaled:  # no public compiler takes it, so this leaves half of each memory spare
-        return [dataclasses.replace(_tile(m, n, False), k=256) for m, n in _SHAPES if n <= 128]
+        tiles = [_tile(m, n, False) for m, n in _SHAPES if n <= 128]
+        return [dataclasses.replace(tile, k=256, spread=False) for tile in tiles]
     if needs.step:
         return _block_tiles(needs, needs.step)
     if needs.prologue_rows:  # computing A takes UB too, so these are narrower and shorter

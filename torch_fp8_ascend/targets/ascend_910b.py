@@ -17,6 +17,8 @@ def tiles(needs: Needs) -> list[Tile]:
         shapes = [(m, n) for m, n in shapes if m * n <= 64 * 64]
     if needs.span == 32:
         shapes = [(16, 64)]
+    if needs.span and needs.out_bytes == 1:  # grouped, encoding the result overflows UB at 16x64
+        shapes = [(16, 32)]
     # Nothing has been timed on this chip, so a tile costs the bytes that it decodes.
     return [
         Tile(m, n, needs.step or 128, cost=(m + n,), epilogue_room=_EPILOGUE_BYTES)

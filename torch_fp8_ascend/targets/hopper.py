@@ -92,8 +92,9 @@ _ONE_ROW_PROLOGUE = (
     Tile(16, 128, 256, cost=(1.4,), num_stages=4, num_warps=8, swap=True, pointers=True),
 )
 _PROLOGUE = (Tile(16, 64, 128, cost=(1.0, 1.5), num_stages=3, swap=True, pointers=True),)
-# A plain chain is 7 operations. At K = 4,096, one row saves a microsecond and 16 rows lose 7.
-_INLINE_QUANTIZE_LIMIT = 160_000
+# A plain chain is 7 operations. A kernel of its own adds about a microsecond, as its launch
+# overlaps the GEMM's. At K = 4,096, even one row loses more than that inside the GEMM.
+_INLINE_QUANTIZE_LIMIT = 10_000
 
 
 @functools.cache

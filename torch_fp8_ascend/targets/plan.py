@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from torch_fp8_ascend.kernels.config import Access, GemmConfig, Multiply, Overlap, Tile
 from torch_fp8_ascend.scaling.describe import Gemm
 from torch_fp8_ascend.scaling.formats import FP4, FP8_DTYPES
-from torch_fp8_ascend.scaling.sizes import cdiv
+from torch_fp8_ascend.scaling.sizes import cdiv, round_up
 from torch_fp8_ascend.targets.target import DECODE_ROWS, Needs, Target
 
 DESCRIPTOR_ALIGNMENT = 16  # bytes, for an operand's address and its stride
@@ -82,6 +82,10 @@ def _cost(config: GemmConfig, gemm: Gemm, cores: int) -> float:
     rest = count % config.max_programs
     if tail and count > config.max_programs and rest <= config.tail_tiles:
         return tile.time(count - rest, cores) + tail.time(rest * tile.area // tail.area, cores)
+    if tile.spread and count < cores:  # its cost is its bytes, and fewer columns take fewer
+        across = min(cores, tile.most(gemm.m, gemm.n)) // cdiv(gemm.m, tile.m)
+        width = round_up(cdiv(gemm.n, across), 16)
+        return tile.cost[0] * (tile.m + width) / (tile.m + tile.n)
     return tile.time(count, cores)
 
 
@@ -139,6 +143,9 @@ def _config(target: Target, tile: Tile, needs: Needs, gemm: Gemm, memory: Memory
         tile = replace(tile, tails=(), early_scales=False, stores_tiles=False)
     if not (memory.out_aligned and needs.out_bytes == 2):
         tile = replace(tile, stores_tiles=False)
+    splits = _splits(tile, needs, gemm, target.cores)
+    if gemm.groups or splits > 1:
+        tile = replace(tile, spread=False)
     multiply: Multiply = "dot_scaled" if needs.dot_scaled else "widened" if needs.widen else "fp8"
     # A large kernel that starts early takes its cores in the order that they free up.
     overlap: Overlap = "both" if tile.m <= DECODE_ROWS else "previous"
@@ -149,7 +156,7 @@ def _config(target: Target, tile: Tile, needs: Needs, gemm: Gemm, memory: Memory
         access_b=access(memory.b_k_contiguous),
         multiply="bytes" if needs.as_bytes else multiply,
         promote_every=target.promote_every if needs.promote else None,
-        splits=_splits(tile, needs, gemm, target.cores),
+        splits=splits,
         k_parts=needs.k_parts,
         long_offsets=memory.long_offsets,
         overlap=overlap if target.overlaps_launches else None,

@@ -61,6 +61,6 @@ class Target:
     overlaps_launches: bool = False
     # Where the matrix unit sums in less than fp32: the products between moves into fp32.
     promote_every: int | None = None
-    # The elements of A, times the operations on each, up to which every program of a decode GEMM
+    # K, times the operations on each element, up to which every program of a decode GEMM
     # quantises A for itself. Past that, a kernel of its own does it once.
     inline_quantize_limit: float = math.inf

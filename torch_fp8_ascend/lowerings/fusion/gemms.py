@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint, static
 from torch_fp8_ascend.lowerings import routing
 from torch_fp8_ascend.lowerings.expressions import REDUCTIONS, ROW_REDUCTIONS, SPAN, Axes, find
 from torch_fp8_ascend.lowerings.fusion import chains, rewriting
-from torch_fp8_ascend.lowerings.fusion.axes import Matrix, equal
+from torch_fp8_ascend.lowerings.fusion.axes import Matrix
 from torch_fp8_ascend.lowerings.fusion.chains import Chain, Root
 from torch_fp8_ascend.lowerings.scaled_mm import lower_gemm
 from torch_fp8_ascend.lowerings.sources import Sources
@@ -101,9 +101,7 @@ def inline_chain(site: Site, decode_gemms: Container[Node]) -> Chain | None:
         return None
     matrices = sum(Axes.K in leaf.axes for leaf in chain.leaves)
     blocks = matrices + len(find(chain.roots, *ROW_REDUCTIONS, "block_amax"))
-    # With block scales each step waits for a reduction, which one row makes no faster.
-    rows = 1 if equal(site.gemm.m, 1) and not matrix.blocked else DECODE_ROWS
-    work = rows * _hint(site.gemm.k) * chain.work_per_element()
+    work = _hint(site.gemm.k) * chain.work_per_element()
     is_cheap = blocks <= _MAX_INLINE_BLOCKS and work <= site.target.inline_quantize_limit
     pays = is_cheap and chain.launches_for_leaves() <= 1 and _is_decode(site.gemm.m)
     return chain if pays and site.takes_template(inline=True) else None
