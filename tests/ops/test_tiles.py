@@ -32,13 +32,14 @@ NEEDS = [
 BLOCK_NEEDS = [dataclasses.replace(PLAIN, span=128, scales_k_contiguous=x) for x in (False, True)]
 
 
-def each_tile(all_needs, with_tails=False):
+def each_tile(all_needs, in_templates=False):
     """Once for each of a tile's tails."""
     cases = {
         (tile, tail): pytest.param(needs, tile, tail, id=f"{tile}-{tail}")
         for needs in all_needs
         for tile in TARGET.tiles(needs)
-        for tail in tile.tails or [None] * (not with_tails)
+        for tail in tile.tails or [None]
+        if not in_templates or (tail and tile.halves == 1)
     }
     return pytest.mark.parametrize(("needs", "tile", "tail"), cases.values())
 
@@ -102,15 +103,14 @@ def test_every_block_tile(monkeypatch, needs, tile, tail):
 
 if TARGET.descriptors:  # Ascend's tiles have no tails
 
-    @each_tile([*NEEDS, BLOCK_NEEDS[1]], with_tails=True)
+    @each_tile(NEEDS, in_templates=True)
     def test_a_templates_tail_has_the_epilogue_too(monkeypatch, needs, tile, tail):
         def layer(tensors, column, row):
             return torch._scaled_mm(*tensors, None, None, FP32, not needs.promote) * column * row
 
         m, n = force(monkeypatch, needs, tile, tail)
         monkeypatch.setattr(layouts, "is_aligned", lambda x: True)  # on a CPU, Inductor never knows
-        tensors = block_call(1, (m, n, 400), DEEPSEEK) if needs.span else gemm_inputs(m, n, 400)
-        arguments = tensors, scale(m, 1), scale(n)
+        arguments = gemm_inputs(m, n, 400), scale(m, 1), scale(n)
         with fp8.record() as notes, torch._inductor.config.patch(force_disable_caches=True):
             result, ran = run_compiled(layer, *arguments)
         assert (ran, notes[-1].tile) == (["template"], str(tile))

@@ -132,6 +132,8 @@ def tile_product(
     PACKED: tl.constexpr = 2 if FORMAT_B == "e2m1" else 1
     acc, other_half = empty_sum(ROWS, BLOCK_N, SWAP), empty_sum(ROWS, BLOCK_N, SWAP)
     R, c0, C = M - shift_a, n0 - shift_b, N - shift_b
+    # Loaded together, two halves share a barrier, but block scales then spill out of registers.
+    TOGETHER: tl.constexpr = (HALVES == 2) and (blocks_b is None)
     AHEAD: tl.constexpr = EARLY_SCALES and (blocks_b is not None)
     if AHEAD:  # each step then loads the scales of the next
         k = tl.minimum(start, stop - 1)
@@ -169,9 +171,15 @@ def tile_product(
                                       BLOCK_N, RECIPE_B, LAYOUT_B, 1 if SWAP else 0)
             if AHEAD:
                 scale_w, next_w = next_w, scale_w
+            if TOGETHER:
+                x = load_block(a, m0, k0, M, stop, stride_a, ROWS, BLOCK_K, ACCESS_A)
+                below = load_block(a, m0 + ROWS, k0, M, stop, stride_a, ROWS, BLOCK_K, ACCESS_A)
             for half in tl.static_range(HALVES):
-                x = load_block(a, m0 + half * ROWS, k0 // PACKED, M, stop // PACKED, stride_a,
-                               ROWS, BLOCK_K // PACKED, ACCESS_A)
+                if not TOGETHER:
+                    x = load_block(a, m0 + half * ROWS, k0 // PACKED, M, stop // PACKED, stride_a,
+                                   ROWS, BLOCK_K // PACKED, ACCESS_A)
+                elif half == 1:
+                    x = below
                 r0 = m0 + half * ROWS - shift_a
                 if blocks_b is None:
                     acc = multiply_add(acc, x, w, FORMAT_A, FORMAT_B, MULTIPLY, PROMOTE_EVERY, SWAP)

@@ -34,7 +34,7 @@ _FAST = (
 # keep both in registers, and two programs on a core fill each other's stalls.
 _deferred = functools.partial(Tile, group_m=16, deferred=True)
 _small_deferred = functools.partial(_deferred, early_scales=True)
-_HALF = Tile(64, 128, 128, cost=(3.3, 4.5), num_stages=4)
+_HALF = Tile(64, 128, 128, cost=(3.3, 4.2), num_stages=4)
 _PROMOTING = (
     _small_deferred(16, 64, 256, cost=(1.05, 1.7), num_stages=5, swap=True, pointers=True),
     _small_deferred(32, 64, 256, cost=(1.4, 2.05), num_stages=4, swap=True, pointers=True),
@@ -50,7 +50,7 @@ _PROMOTING = (
         num_warps=8,
         tails=(_deferred(64, 128, 256, cost=(2.4,), num_stages=4),),
     ),
-    Tile(128, 128, 128, cost=(6.0, 7.2), num_stages=3, halves=2, group_m=16, tails=(_HALF,)),
+    Tile(128, 128, 128, cost=(6.0, 7.0), num_stages=3, halves=2, stores_tiles=True, tails=(_HALF,)),
 )
 
 # For scales that change along K. A step is one block, and scaling it is also its promotion.
@@ -58,13 +58,13 @@ _BLOCKS = (
     Tile(16, 64, 128, cost=(2.1, 2.7), num_stages=5, swap=True, unroll=2),
     Tile(64, 64, 128, cost=(2.3, 3.3), num_stages=6),
     Tile(64, 128, 128, cost=(2.9, 4.6), num_stages=4, group_m=16),
-    Tile(128, 128, 128, cost=(5.9, 7.2), num_stages=3, halves=2, group_m=16, tails=(_HALF,)),
+    Tile(128, 128, 128, cost=(5.9, 7.2), num_stages=3, halves=2),
 )
 # A column of scales that lie along K is a gather, which is slow to take through shared memory.
 _GATHERED_BLOCKS = (
     *_BLOCKS[:2],
     dataclasses.replace(_BLOCKS[2], early_scales=True),
-    dataclasses.replace(_BLOCKS[3], early_scales=True, stores_tiles=True),
+    dataclasses.replace(_BLOCKS[3], early_scales=True, stores_tiles=True, tails=(_HALF,)),
 )
 _PLAIN_BLOCKS = (
     Tile(16, 64, 128, cost=(1.0, 1.5), num_stages=4, swap=True, unroll=2),

@@ -142,7 +142,8 @@ def _config(target: Target, tile: Tile, needs: Needs, gemm: Gemm, memory: Memory
     if gemm.groups:  # where a group's tiles and scales end is known only on the device
         tile = replace(tile, tails=(), early_scales=False, stores_tiles=False)
     if not (memory.out_aligned and needs.out_bytes == 2):
-        tile = replace(tile, stores_tiles=False)
+        # Pointers to store through take the last registers that a tile in halves has for a tail.
+        tile = replace(tile, stores_tiles=False, tails=tile.tails if tile.halves == 1 else ())
     splits = _splits(tile, needs, gemm, target.cores)
     if gemm.groups or splits > 1:
         tile = replace(tile, spread=False)
