@@ -1,6 +1,7 @@
 """Turns our kernels and lowerings on and off for a device type."""
 
 import contextlib
+import functools
 import importlib
 import importlib.util
 import sys
@@ -11,6 +12,8 @@ import torch
 from _torch_fp8_ascend_startup import after_import
 from torch_fp8_ascend.ops import overrides
 from torch_fp8_ascend.targets import interpreter
+
+_COMPILER = "torch._inductor.compile_fx"
 
 
 def enable(device: str | torch.device) -> contextlib.AbstractContextManager[object]:
@@ -23,6 +26,7 @@ def enable(device: str | torch.device) -> contextlib.AbstractContextManager[obje
     undo = contextlib.ExitStack()
     if not overrides.is_installed(device_type):
         _check_requirements(device_type)
+        _hook_into_inductor_on_import()
         overrides.install(device_type)
         _forget_compiled_code()
         undo.callback(disable, device_type)
@@ -74,11 +78,34 @@ def _forget_compiled_code() -> None:
         torch._dynamo.reset_code_caches()
 
 
+@functools.cache
+def _hook_into_inductor_on_import() -> None:
+    """Importing Inductor takes seconds, which a program that never compiles should not pay."""
+    after_import("torch._inductor", _watch_for_compiler)
+
+
+def _watch_for_compiler() -> None:
+    if importlib.util.find_spec(_COMPILER) is None:
+        _do_without_fusion(f"there is no {_COMPILER}")
+    else:
+        after_import(_COMPILER, _hook_into_inductor)
+
+
 def _hook_into_inductor() -> None:
-    from torch_fp8_ascend.lowerings import hooks
+    try:
+        from torch_fp8_ascend.lowerings import hooks
 
-    hooks.install()
+        hooks.install()
+    except Exception as error:  # Inductor's API is private, and may have changed in any way
+        _do_without_fusion(repr(error))
 
 
-# Importing Inductor takes seconds, which a program that never compiles should not pay.
-after_import("torch._inductor.compile_fx", _hook_into_inductor)
+def _do_without_fusion(cause: str) -> None:
+    from torch_fp8_ascend.ops import opaque
+
+    opaque.hide_from_inductor()
+    warnings.warn(
+        "torch_fp8_ascend: fusion is off, and compiled code calls the eager ops, because the "
+        f"lowerings do not fit Inductor in torch {torch.__version__}: {cause}",
+        stacklevel=2,
+    )

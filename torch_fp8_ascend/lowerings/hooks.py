@@ -1,21 +1,21 @@
 """Connects the lowerings to Inductor. The hooks stay in place, idle on a disabled device."""
 
+import contextlib
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._inductor import lowering
 from torch._inductor.codegen.common import custom_backend_passes
 from torch._inductor.custom_graph_pass import CustomGraphModulePass
 from torch._inductor.fx_passes import post_grad
-from torch._ops import OpOverload
+from torch._inductor.scheduler import Scheduler
 
-from _torch_fp8_ascend_startup import after_import
-from torch_fp8_ascend.lowerings import epilogues
+# Every lowering is imported now, so that a name which Inductor has lost shows before a compilation.
+from torch_fp8_ascend.lowerings import epilogues, row_template  # noqa: F401
 from torch_fp8_ascend.lowerings.fusion import gemms, passes
 from torch_fp8_ascend.lowerings.routing import npu_backend
-from torch_fp8_ascend.lowerings.scaled_mm import call_eager_op, lower_scaled_mm
+from torch_fp8_ascend.lowerings.scaled_mm import lower_scaled_mm
+from torch_fp8_ascend.lowerings.torch_versions import register_lowerings
 from torch_fp8_ascend.ops import overrides
 from torch_fp8_ascend.ops.schemas import BINDERS
 from torch_fp8_ascend.targets import trust, tuning
@@ -24,18 +24,18 @@ from torch_fp8_ascend.targets.paths import settings
 
 
 def install() -> None:
-    # Inductor hashes every entry of this table, and runs only those named after a device. Unlike
-    # a config option, the entry cannot be displaced by a user's pass or by torch_npu's.
-    custom_backend_passes["torch_fp8_ascend"] = _CacheKey()
-    epilogues.install()
-    post_grad.pass_patterns.append(passes.FusionPass())
-    if hasattr(lowering, "user_lowerings"):  # the one table that torch_npu leaves alone
-        for op in BINDERS:
-            lowering.user_lowerings[op] = functools.partial(lower_scaled_mm, op)
-    else:  # torch 2.11, whose Dynamo does not know v2 either
-        torch._dynamo.allow_in_graph([torch._scaled_mm_v2, torch._scaled_grouped_mm_v2])
-        _wrap_stock_lowerings()
-        after_import("torch_npu._inductor", _wrap_stock_lowerings)
+    """Installs every hook, or raises and leaves none."""
+    with contextlib.ExitStack() as undo:
+        # Inductor hashes every entry of this table, and runs only those named after a device.
+        # Unlike a config option, the entry cannot be displaced by a user's pass or by torch_npu's.
+        custom_backend_passes["torch_fp8_ascend"] = _CacheKey()
+        undo.callback(custom_backend_passes.pop, "torch_fp8_ascend")
+        post_grad.pass_patterns.append(fusion := passes.FusionPass())
+        undo.callback(post_grad.pass_patterns.remove, fusion)
+        undo.callback(setattr, Scheduler, "can_fuse", Scheduler.can_fuse)
+        epilogues.install()
+        register_lowerings({op: functools.partial(lower_scaled_mm, op) for op in BINDERS})
+        undo.pop_all()
 
 
 class _CacheKey(CustomGraphModulePass):
@@ -64,15 +64,3 @@ def _what_is_known(device_type: str) -> object:
     )
     verdicts = trust.cache_key(device) if device_type == "npu" else None
     return verdicts, sorted(tuning.store(device).entries.items())
-
-
-def _wrap_stock_lowerings() -> None:
-    """For torch 2.11, which has no `user_lowerings`, and no lowering at all for v2."""
-    for op in BINDERS:
-        stock = lowering.lowerings.get(op) or functools.partial(call_eager_op, op)
-        lowering.lowerings[op] = functools.partial(_ours_or_stock, op, stock)
-
-
-def _ours_or_stock(op: OpOverload, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    out = lower_scaled_mm(op, *args, **kwargs)
-    return stock(*args, **kwargs) if out is None else out

@@ -11,6 +11,7 @@ from torch._ops import OpOverload
 from torch_fp8_ascend import targets
 from torch_fp8_ascend.lowerings import epilogues, layouts, routing
 from torch_fp8_ascend.lowerings.expressions import Axes, Expr
+from torch_fp8_ascend.lowerings.gemm_template import render_gemm
 from torch_fp8_ascend.lowerings.sources import Sources
 from torch_fp8_ascend.ops import overrides, record
 from torch_fp8_ascend.ops.schemas import BINDERS
@@ -62,8 +63,6 @@ def lower_gemm(
     op: object, gemm: Gemm, target: Target, request: Request, sources: Sources
 ) -> ir.TensorBox:
     """For a request that `routing.choose` has given a template."""
-    from torch_fp8_ascend.lowerings.gemm_template import render_gemm  # imports Triton
-
     device = sources.b.get_device_or_error()
     traced = routing.choose(target, device, request).config
     assert traced is not None
