@@ -4,7 +4,11 @@ RIGS := .venv/rigs
 ON_ASCEND := $(filter-out $(CURDIR)/$(RIGS)/cann,$(ASCEND_HOME_PATH))
 PYTHON ?= python3
 PY := $(if $(ON_ASCEND),$(PYTHON),.venv/bin/python)
-PIP := $(PY) -m pip install --quiet
+# Of the modules installed, few are ever imported. In .venv, Python compiles those as it meets them.
+PIP := $(PY) -m pip install --quiet $(if $(ON_ASCEND),,--no-compile --constraint constraints.txt)
+unexport PYTHONDONTWRITEBYTECODE
+# pip respects an installed package's pins, such as Triton-Ascend's on numpy, only if it is named.
+DEVICE_EXTRA := $(if $(ON_ASCEND),npu,cpu)
 WORKERS ?= 2
 # The tests run in parallel processes, which threads would only slow.
 test-device test-double ascend-check: export OMP_NUM_THREADS = 1
@@ -14,23 +18,21 @@ test-device test-double ascend-check: export OMP_NUM_THREADS = 1
 setup: $(RIGS)/python
 
 $(RIGS)/python: pyproject.toml setup.py constraints.txt
-ifdef ON_ASCEND
-	$(PIP) --editable '.[test]'
-else
+ifndef ON_ASCEND
 	$(PYTHON) -m venv .venv
-	$(PIP) --constraint constraints.txt --editable '.[cpu,test]'
 endif
+	$(PIP) --editable '.[$(DEVICE_EXTRA),test]'
 	mkdir -p $(RIGS)
 	$(PY) -c 'import sys; print(sys.executable)' > $@
 
 # Only the tests need these, so `make demo` does not bring them onto an Ascend machine.
 $(RIGS)/clients: $(RIGS)/python
-	$(PIP) $(if $(ON_ASCEND),,--constraint constraints.txt) --editable '.[examples]'
+	$(PIP) --editable '.[$(DEVICE_EXTRA),examples]'
 	touch $@
 
 # Each rig has its own folder: torch_npu breaks `import torch` where there is no CANN, and
 # Triton-Ascend installs under the name `triton`.
-INSTALL_RIG = $(PIP) --no-deps --target $(@D)
+INSTALL_RIG = $(PY) -m pip install --quiet --no-compile --no-deps --target $(@D)
 
 # torch_npu aborts beside a CUDA build of torch, as PyPI's is on Linux. The rig then gets its own.
 $(RIGS)/npu/.installed: tests/npu_double/requirements.txt | setup
@@ -54,10 +56,10 @@ npu-double: $(RIGS)/cann/.built
 demo: setup
 	$(PY) -m torch_fp8_ascend demo
 
-# These first steps take one core each. The rest take WORKERS.
-test: $(RIGS)/clients
-	$(MAKE) --jobs=2 --output-sync lint npu-double $(RIGS)/ascend/.installed
-	$(MAKE) test-device test-double ascend-check
+# Two steps run at a time, so that one fills the cores that the other leaves idle.
+test: setup
+	$(MAKE) --jobs=2 --output-sync $(RIGS)/clients npu-double $(RIGS)/ascend/.installed
+	$(MAKE) --jobs=2 --output-sync lint test-device test-double ascend-check
 
 lint: setup
 	$(PY) -m ruff check .

@@ -15,6 +15,11 @@ if DEVICE == "cpu":
 import torch_fp8_ascend as fp8
 from torch_fp8_ascend.targets import trust
 
+if DEVICE == "cpu":
+    from tests.quick_interpreter import make_quick
+
+    make_quick()
+
 # With torch loaded, the default collects so often that it takes a good share of the suite's time.
 gc.set_threshold(100_000)
 
@@ -24,6 +29,13 @@ def private_compile_cache(tmp_path_factory):
     """A graph served from an earlier run's cache would skip the lowering under test."""
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path_factory.mktemp("inductor"))
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_timing_of_guards():
+    """For a log line, Dynamo flushes the CPU's caches and times each new set of guards."""
+    with mock.patch("torch._dynamo.guards.profile_guard_manager", lambda *_: 0.0):
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -69,6 +69,8 @@ def _check_requirements(device_type: str) -> None:
         package = "triton-ascend" if device_type == "npu" else "triton"
         raise RuntimeError(f"{device_type!r} needs Triton: install {package}")
     if device_type == "cpu":
+        if importlib.util.find_spec("ml_dtypes") is None:
+            raise RuntimeError("'cpu' needs ml_dtypes for Triton's interpreter: install ml_dtypes")
         interpreter.prepare()
 
 

@@ -111,9 +111,14 @@ def _reduce(stock: Callable[..., Any], reducer: Any, inputs: Any) -> Any:
     return stock(reducer, inputs)
 
 
+class _Format(str):
+    """A format of `dot_scaled`. Triton 3.8 wants a string, and earlier versions a constexpr."""
+
+    value = property(str)
+
+
 def _with_constant_formats(stock: Callable[..., Any]) -> Callable[..., Any]:
-    """`dot_scaled` wants its formats as constexprs, which the interpreter has unwrapped."""
-    return lambda *args: stock(*(tl.constexpr(x) if isinstance(x, str) else x for x in args))
+    return lambda *args: stock(*(_Format(x) if isinstance(x, str) else x for x in args))
 
 
 def _wrap_launches() -> None:

@@ -3,13 +3,19 @@
 Nothing is imported for the script, so its own import order is the one under test.
 """
 
+import atexit
 import functools
+import gc
 import importlib
 import runpy
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[3]
 after_import = runpy.run_path(str(ROOT / "_torch_fp8_ascend_startup.py"))["after_import"]
+
+# Collecting torch's objects, as it is imported and at exit, takes a quarter of a short run.
+gc.set_threshold(100_000)
+atexit.register(gc.freeze)
 
 for watched, part in {
     "torch_npu": "npu_double.aten",

@@ -21,6 +21,7 @@ MAX_PROGRAMS = 65535
 # By path: importing the package would take over the ops behind the script's back.
 exact = runpy.run_path(str(ROOT / "torch_fp8_ascend" / "targets" / "exact_interpreter.py"))
 exact["make_exact"]()
+runpy.run_path(str(ROOT / "tests" / "quick_interpreter.py"))["make_quick"]()
 
 # torch_npu's generated code imports this part of Triton-Ascend.
 tl.extra.cann = types.SimpleNamespace(
