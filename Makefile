@@ -13,7 +13,7 @@ WORKERS ?= 2
 # The tests run in parallel processes, which threads would only slow.
 test-device test-double ascend-check: export OMP_NUM_THREADS = 1
 
-.PHONY: setup demo test lint test-device test-double ascend-check npu-double bench
+.PHONY: setup demo test format lint test-device test-double ascend-check npu-double bench
 
 setup: $(RIGS)/python
 
@@ -60,6 +60,10 @@ demo: setup
 test: setup
 	$(MAKE) --jobs=2 --output-sync $(RIGS)/clients npu-double $(RIGS)/ascend/.installed
 	$(MAKE) --jobs=2 --output-sync lint test-device test-double ascend-check
+
+format: setup
+	$(PY) -m ruff check --fix-only .
+	$(PY) -m ruff format .
 
 lint: setup
 	$(PY) -m ruff check .

@@ -15,7 +15,7 @@ from torch_fp8_ascend.lowerings import epilogues, row_template  # noqa: F401
 from torch_fp8_ascend.lowerings.fusion import gemms, passes
 from torch_fp8_ascend.lowerings.routing import npu_backend
 from torch_fp8_ascend.lowerings.scaled_mm import lower_scaled_mm
-from torch_fp8_ascend.lowerings.torch_versions import register_lowerings
+from torch_fp8_ascend.lowerings.torch_versions import mend_torch_npu, register_lowerings
 from torch_fp8_ascend.ops import overrides
 from torch_fp8_ascend.ops.schemas import BINDERS
 from torch_fp8_ascend.targets import trust, tuning
@@ -25,6 +25,7 @@ from torch_fp8_ascend.targets.paths import settings
 
 def install() -> None:
     """Installs every hook, or raises and leaves none."""
+    mend_torch_npu()
     with contextlib.ExitStack() as undo:
         # Inductor hashes every entry of this table, and runs only those named after a device.
         # Unlike a config option, the entry cannot be displaced by a user's pass or by torch_npu's.
