@@ -4,7 +4,7 @@ import functools
 import warnings
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 import npu_double
 import npu_double.vendor
@@ -58,6 +58,28 @@ def matmul_backward(grad, a, b, mask):
     return grad_a.view_as(a), grad_b.view_as(b)
 
 
+def layer_norm(x, *args):
+    """As on the chip, the statistics of a 16-bit input are fp32. The CPU's are 16-bit."""
+    out, mean, rstd = aten.native_layer_norm(*widened(x, *args))
+    return out.to(x.dtype), mean, rstd
+
+
+def layer_norm_backward(grad, x, *args):
+    grads = aten.native_layer_norm_backward(*widened(grad, x, *args))
+    return tree_map_only(torch.Tensor, lambda result: result.to(x.dtype), grads)
+
+
+def widened(*args):
+    return tree_map_only(torch.Tensor, lambda x: x.float() if x.itemsize == 2 else x, args)
+
+
+OWN_KERNELS = {
+    aten.matmul_backward.default: matmul_backward,
+    aten.native_layer_norm.default: layer_norm,
+    aten.native_layer_norm_backward.default: layer_norm_backward,
+}
+
+
 def run_on_host(op, *args, **kwargs):
     npu_double.vendor_ops.append(str(op))
     if op is aten._copy_from_and_resize.default:  # the last step of torch_npu's own CPU fallback
@@ -100,8 +122,7 @@ def run_on_host(op, *args, **kwargs):
         return result
 
     host_args, host_kwargs = tree_map(to_host, (args, kwargs))
-    kernel = matmul_backward if op is aten.matmul_backward.default else op
-    return tree_map(to_device, kernel(*host_args, **host_kwargs))
+    return tree_map(to_device, OWN_KERNELS.get(op, op)(*host_args, **host_kwargs))
 
 
 def registered_ops(key):
