@@ -4,11 +4,15 @@ RIGS := .venv/rigs
 ON_ASCEND := $(filter-out $(CURDIR)/$(RIGS)/cann,$(ASCEND_HOME_PATH))
 PYTHON ?= python3
 PY := $(if $(ON_ASCEND),$(PYTHON),.venv/bin/python)
-# Of the modules installed, few are ever imported. In .venv, Python compiles those as it meets them.
-PIP := $(PY) -m pip install --quiet $(if $(ON_ASCEND),,--no-compile --constraint constraints.txt)
+ifdef ON_ASCEND
+# pip keeps Triton-Ascend, and its pins on numpy and pytest, only if its version is in the request.
+KEPT = $(shell $(PY) -m pip list --format=freeze | grep -iE '^(torch|triton)(.npu|.ascend)?==')
+PIP = $(PY) -m pip install --quiet $(KEPT)
+else
+# Few of the modules installed are ever imported. Python compiles those as it meets them.
+PIP := $(PY) -m pip install --quiet --no-compile --constraint constraints.txt
+endif
 unexport PYTHONDONTWRITEBYTECODE
-# pip respects an installed package's pins, such as Triton-Ascend's on numpy, only if it is named.
-DEVICE_EXTRA := $(if $(ON_ASCEND),npu,cpu)
 WORKERS ?= 2
 # The tests run in parallel processes, which threads would only slow.
 test-device test-double ascend-check: export OMP_NUM_THREADS = 1
@@ -18,16 +22,18 @@ test-device test-double ascend-check: export OMP_NUM_THREADS = 1
 setup: $(RIGS)/python
 
 $(RIGS)/python: pyproject.toml setup.py constraints.txt
-ifndef ON_ASCEND
+ifdef ON_ASCEND
+	$(PIP) --editable '.[test]'
+else
 	$(PYTHON) -m venv .venv
+	$(PIP) --editable '.[cpu,test]'
 endif
-	$(PIP) --editable '.[$(DEVICE_EXTRA),test]'
 	mkdir -p $(RIGS)
 	$(PY) -c 'import sys; print(sys.executable)' > $@
 
 # Only the tests need these, so `make demo` does not bring them onto an Ascend machine.
 $(RIGS)/clients: $(RIGS)/python
-	$(PIP) --editable '.[$(DEVICE_EXTRA),examples]'
+	$(PIP) --editable '.[examples]'
 	touch $@
 
 # Each rig has its own folder: torch_npu breaks `import torch` where there is no CANN, and

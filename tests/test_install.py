@@ -73,10 +73,17 @@ def test_only_the_cpu_extra_brings_upstream_triton():
     assert "triton" not in needed_by(ours, ["examples", "test"], skip=["torch"])
 
 
-def test_on_ascend_make_keeps_triton_ascends_pins():
-    plan = run("make", "--dry-run", "--always-make", "test-device", cwd=ROOT, ASCEND_HOME_PATH="/x")
-    extras = re.findall(r"--editable '\.\[(.*)\]'", plan.stdout)
-    assert extras == ["npu,test", "npu,examples"] and "venv .venv" not in plan.stdout
+def test_on_ascend_make_holds_pip_to_the_installed_stack(tmp_path):
+    stack = {"torch_npu": "2.13.0", "triton_ascend": "3.2.2"}
+    for name, version in stack.items():
+        (folder := tmp_path / f"{name}-{version}.dist-info").mkdir()
+        (folder / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+    make = "make", "--dry-run", "--always-make", f"PYTHON={sys.executable}", ".venv/rigs/clients"
+    plan = succeed(*make, cwd=ROOT, ASCEND_HOME_PATH="/cann", PYTHONPATH=str(tmp_path)).stdout
+    installs = [line for line in plan.splitlines() if "pip install" in line]
+    assert len(installs) == 2 and "[cpu" not in plan
+    for line in installs:
+        assert re.search(r"torch==.* torch.npu==2.13.0 .*triton.ascend==3.2.2 ", line)
 
 
 def test_both_readmes_give_the_same_commands_and_example():

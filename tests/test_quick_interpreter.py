@@ -8,6 +8,7 @@ from triton.runtime.interpreter import TensorHandle
 from tests.quick_interpreter import masked_load, stock_load
 
 pytestmark = pytest.mark.host
+CACHE_OPTIONS = [None] * (stock_load.__code__.co_argcount - 4)  # unused, and fewer in Triton 3.9
 
 
 @pytest.mark.parametrize("share", [0, 0.3, 1])
@@ -19,7 +20,7 @@ def test_a_load_reads_what_stock_reads(dtype, size, share):
     addresses = mask * (memory.ctypes.data + random.integers(4096 - size + 1, size=mask.shape))
     pointers = TensorHandle(addresses.astype(np.uint64), tl.pointer_type(dtype))
     for other in (None, TensorHandle(np.full(mask.shape, 7, f"u{size}"), dtype)):
-        arguments = None, pointers, TensorHandle(mask, tl.int1), other, None, None, False
+        arguments = None, pointers, TensorHandle(mask, tl.int1), other, *CACHE_OPTIONS
         ours, stock = masked_load(*arguments), stock_load(*arguments)
         np.testing.assert_array_equal(ours.data, stock.data, strict=True)
         assert ours.dtype == stock.dtype
