@@ -4,12 +4,20 @@ RIGS := .venv/rigs
 ON_ASCEND := $(filter-out $(CURDIR)/$(RIGS)/cann,$(ASCEND_HOME_PATH))
 PYTHON ?= python3
 PY := $(if $(ON_ASCEND),$(PYTHON),.venv/bin/python)
-PIP := $(PY) -m pip install --quiet
+ifdef ON_ASCEND
+# pip keeps Triton-Ascend, and its pins on numpy and pytest, only if its version is in the request.
+KEPT = $(shell $(PY) -m pip list --format=freeze | grep -iE '^(torch|triton)(.npu|.ascend)?==')
+PIP = $(PY) -m pip install --quiet $(KEPT)
+else
+# Few of the modules installed are ever imported. Python compiles those as it meets them.
+PIP := $(PY) -m pip install --quiet --no-compile --constraint constraints.txt
+endif
+unexport PYTHONDONTWRITEBYTECODE
 WORKERS ?= 2
 # The tests run in parallel processes, which threads would only slow.
 test-device test-double ascend-check: export OMP_NUM_THREADS = 1
 
-.PHONY: setup demo test lint test-device test-double ascend-check npu-double bench
+.PHONY: setup demo test format lint test-device test-double ascend-check npu-double bench
 
 setup: $(RIGS)/python
 
@@ -18,19 +26,19 @@ ifdef ON_ASCEND
 	$(PIP) --editable '.[test]'
 else
 	$(PYTHON) -m venv .venv
-	$(PIP) --constraint constraints.txt --editable '.[cpu,test]'
+	$(PIP) --editable '.[cpu,test]'
 endif
 	mkdir -p $(RIGS)
 	$(PY) -c 'import sys; print(sys.executable)' > $@
 
 # Only the tests need these, so `make demo` does not bring them onto an Ascend machine.
 $(RIGS)/clients: $(RIGS)/python
-	$(PIP) $(if $(ON_ASCEND),,--constraint constraints.txt) --editable '.[examples]'
+	$(PIP) --editable '.[examples]'
 	touch $@
 
 # Each rig has its own folder: torch_npu breaks `import torch` where there is no CANN, and
 # Triton-Ascend installs under the name `triton`.
-INSTALL_RIG = $(PIP) --no-deps --target $(@D)
+INSTALL_RIG = $(PY) -m pip install --quiet --no-compile --no-deps --target $(@D)
 
 # torch_npu aborts beside a CUDA build of torch, as PyPI's is on Linux. The rig then gets its own.
 $(RIGS)/npu/.installed: tests/npu_double/requirements.txt | setup
@@ -54,10 +62,14 @@ npu-double: $(RIGS)/cann/.built
 demo: setup
 	$(PY) -m torch_fp8_ascend demo
 
-# These first steps take one core each. The rest take WORKERS.
-test: $(RIGS)/clients
-	$(MAKE) --jobs=2 --output-sync lint npu-double $(RIGS)/ascend/.installed
-	$(MAKE) test-device test-double ascend-check
+# Two steps run at a time, so that one fills the cores that the other leaves idle.
+test: setup
+	$(MAKE) --jobs=2 --output-sync $(RIGS)/clients npu-double $(RIGS)/ascend/.installed
+	$(MAKE) --jobs=2 --output-sync lint test-device test-double ascend-check
+
+format: setup
+	$(PY) -m ruff check --fix-only .
+	$(PY) -m ruff format .
 
 lint: setup
 	$(PY) -m ruff check .
