@@ -45,7 +45,7 @@ def measure(model: str, recipe: str) -> Result:
 
     def check(side: str, found: tuple[torch.Tensor, ...]) -> None:
         for got, expected in zip(found, right, strict=True):
-            error = (got - expected).float().norm() / expected.float().norm()
+            error = (got - expected).norm() / expected.norm()
             assert error < ERROR_LIMIT, f"{side} is {error:.0%} from bf16"
 
     ours, stock, peak = race.compiled(narrow, [x] * 2, check, lambda y: gradients(narrow, y))

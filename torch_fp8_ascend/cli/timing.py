@@ -25,6 +25,7 @@ def capture(device: torch.device, function: Callable[[Any], object], inputs: Seq
     function(inputs[0])  # compiles
     graph = backend.NPUGraph() if device.type == "npu" else backend.CUDAGraph()
     backend.synchronize()
+    backend.empty_cache()  # during a capture, the memory of earlier graphs cannot be freed
     with backend.stream(backend.Stream()):
         graph.capture_begin()
         for value in inputs:

@@ -114,6 +114,16 @@ def _macros(
     }
 
 
+def _stages(config: GemmConfig, inputs: Mapping[str, ir.IRNode]) -> int:
+    """With one step along K, Triton pipelines the loop over tiles instead, epilogue and all.
+
+    The tile's own depth would then overflow Hopper's shared memory.
+    """
+    step = max(tile.k for tile in (config.tile, config.tail) if tile)
+    k = sympy.sympify(inputs["B"].get_size()[1] if "B" in inputs else 0)
+    return 2 if k.is_number and k <= step else config.tile.num_stages
+
+
 def _select(
     name: str,
     grid: Any,
@@ -134,7 +144,7 @@ def _select(
         choice = template.generate(
             input_nodes=tuple(inputs.values()),
             layout=layout,
-            num_stages=config.tile.num_stages,
+            num_stages=_stages(config, inputs),
             num_warps=config.tile.num_warps,
             SPLITS=config.splits,
             FLATTEN=config.tile.flatten,

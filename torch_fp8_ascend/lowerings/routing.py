@@ -62,7 +62,8 @@ def traced_request(node: torch.fx.Node, gemm: Gemm, target: Target, inline: bool
     call = fake_call(node)
     sides = (call.a, call.scaling_a.tensors[0], gemm.a), (call.b, call.scaling_b.tensors[0], gemm.b)
     a_k_contiguous, b_k_contiguous = (_is_k_contiguous(data, x) for data, _, x in sides)
-    scales_contiguous = (gemm.span != 0 and isinstance(gemm.k, int)) and all(
+    has_blocks = gemm.span != 0 and isinstance(gemm.k, int) and not inline
+    scales_contiguous = has_blocks and all(
         x.grid.layout != "swizzled" and is_k_contiguous(x.grid, scale.stride(1 - x.grid.transposed))
         for _, scale, x in sides
     )

@@ -42,7 +42,7 @@ _PROMOTING = (
     _small_deferred(64, 64, 128, cost=(1.7, 2.6), num_stages=6),
     _small_deferred(64, 128, 256, cost=(2.2,), num_stages=4),
     _deferred(64, 128, 128, cost=(2.5, 3.9), num_stages=4),
-    _deferred(64, 128, 128, cost=(3.2, 4.1, 5.7), num_stages=3),
+    _deferred(64, 128, 128, cost=(3.2, 4.4, 5.8), num_stages=3),
     _deferred(
         *(128, 128, 256),
         cost=(3.75,),
@@ -137,6 +137,7 @@ def hopper(multiprocessors: int) -> Target:
         mixed_dot=True,
         descriptors=True,
         overlaps_launches=True,
+        cache_bytes=50e6,
         promote_every=128,
         inline_quantize_limit=_INLINE_QUANTIZE_LIMIT,
     )

@@ -18,6 +18,9 @@ _SHORTEST_SPLIT_SUM = 8192
 _SHORTEST_PART, _SHORTEST_DECODED_PART = 2048, 1024
 _FEWEST_SPLITS, _MAX_SPLITS = 4, 8  # half of the cores already draw all that memory gives
 
+# Short tiles that share a core drift apart along K. Past L2's size, each then reads B from memory.
+_DRIFT = 1.25
+
 
 @dataclass(frozen=True)
 class Memory:
@@ -36,7 +39,7 @@ def candidates(target: Target, gemm: Gemm, memory: Memory, epilogue: bool) -> li
     """Every way to run a GEMM of concrete sizes, cheapest first."""
     needs = _needs(target, gemm, memory, epilogue)
     configs = [_config(target, tile, needs, gemm, memory) for tile in target.tiles(needs)]
-    return sorted(configs, key=lambda config: _cost(config, gemm, target.cores))
+    return sorted(configs, key=lambda config: _cost(config, gemm, target))
 
 
 def prologue_rows(m: int) -> int:
@@ -75,9 +78,9 @@ def _k_parts(target: Target, gemm: Gemm) -> int:
     return 3 if target.descriptors else 2 if gemm.span else 1
 
 
-def _cost(config: GemmConfig, gemm: Gemm, cores: int) -> float:
+def _cost(config: GemmConfig, gemm: Gemm, target: Target) -> float:
     """The time that the busiest core takes."""
-    tile, tail = config.tile, config.tail
+    tile, tail, cores = config.tile, config.tail, target.cores
     count = _tile_count(tile, gemm)
     rest = count % config.max_programs
     if tail and count > config.max_programs and rest <= config.tail_tiles:
@@ -86,7 +89,10 @@ def _cost(config: GemmConfig, gemm: Gemm, cores: int) -> float:
         across = min(cores, tile.most(gemm.m, gemm.n)) // cdiv(gemm.m, tile.m)
         width = round_up(cdiv(gemm.n, across), 16)
         return tile.cost[0] * (tile.m + width) / (tile.m + tile.n)
-    return tile.time(count, cores)
+    drifts = (
+        len(tile.cost) > 1 and tile.m < min(gemm.m, 128) and gemm.n * gemm.k > target.cache_bytes
+    )
+    return tile.time(count, cores) * (_DRIFT if drifts else 1.0)
 
 
 def _tiles_worth_cutting(tile: Tile, tail: Tile, cores: int) -> int:
@@ -166,4 +172,4 @@ def _config(target: Target, tile: Tile, needs: Needs, gemm: Gemm, memory: Memory
         replace(config, tail=tail, tail_tiles=_tiles_worth_cutting(tile, tail, target.cores))
         for tail in tile.tails
     )
-    return min(with_tails, key=lambda x: _cost(x, gemm, target.cores), default=config)
+    return min(with_tails, key=lambda x: _cost(x, gemm, target), default=config)
