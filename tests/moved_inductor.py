@@ -31,7 +31,7 @@ def main():
 
     def others():
         torch._scaled_mm(*tensors, None, rescale, out=out)
-        return out, torch._scaled_mm_v2(*v2), torch._scaled_grouped_mm(*grouped)
+        return out, torch.ops.aten._scaled_mm_v2(*v2), torch._scaled_grouped_mm(*grouped)
 
     if DEVICE == "cpu":
         compiled(rescaled)()  # into the cache, with the stock lowering, which drops `rescale`

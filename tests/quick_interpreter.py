@@ -13,11 +13,11 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 stock_load = InterpreterBuilder.create_masked_load
 
 
-def masked_load(builder, pointers, mask, other, *options):
+def masked_load(builder, pointers, mask, other, *hints, **named_hints):
     """Reads the same addresses as stock, which visits every lane in turn, masked or not."""
     addresses, dtype = pointers.data, pointers.get_element_ty()
     if addresses.size < 512:
-        return stock_load(builder, pointers, mask, other, *options)
+        return stock_load(builder, pointers, mask, other, *hints, **named_hints)
     values = np.zeros(addresses.shape, interpreter._get_np_dtype(dtype))
     if other is not None:
         values[...] = other.data.view(values.dtype)
