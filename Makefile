@@ -44,7 +44,7 @@ INSTALL_RIG = $(PY) -m pip install --quiet --no-compile --no-deps --target $(@D)
 $(RIGS)/npu/.installed: tests/npu_double/requirements.txt | setup
 	rm -rf $(@D)
 	$(INSTALL_RIG) --requirement $<
-	$(PY) -c 'import torch; raise SystemExit(bool(torch.version.cuda))' || \
+	TORCH_DEVICE_BACKEND_AUTOLOAD=0 $(PY) -c 'import torch; exit(bool(torch.version.cuda))' || \
 	    $(INSTALL_RIG) --constraint constraints.txt --index-url https://download.pytorch.org/whl/cpu torch
 	touch $@
 

@@ -13,15 +13,16 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 stock_load = InterpreterBuilder.create_masked_load
 
 
-def masked_load(builder, pointers, mask, other, *hints, **named_hints):
+def masked_load(builder, pointers, mask, other, *options, **named):
     """Reads the same addresses as stock, which visits every lane in turn, masked or not."""
     addresses, dtype = pointers.data, pointers.get_element_ty()
     if addresses.size < 512:
-        return stock_load(builder, pointers, mask, other, *hints, **named_hints)
+        return stock_load(builder, pointers, mask, other, *options, **named)
     values = np.zeros(addresses.shape, interpreter._get_np_dtype(dtype))
     if other is not None:
         values[...] = other.data.view(values.dtype)
-    lanes = ... if mask.data.all() else mask.data.astype(bool, copy=False)
+    lanes = np.asarray(mask.data, bool)  # a descriptor passes a bare array
+    lanes = ... if lanes.all() else lanes
     wanted = addresses[lanes].view(np.int64)
     if wanted.size:
         first, last = int(wanted.min()), int(wanted.max())
