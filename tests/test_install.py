@@ -8,7 +8,7 @@ import zipfile
 import pytest
 
 from tests.installing import build_wheel, fresh_environment, needed_by, succeed
-from tests.processes import DOUBLE, ROOT, run
+from tests.processes import DOUBLE, ROOT
 
 pytestmark = pytest.mark.host
 
