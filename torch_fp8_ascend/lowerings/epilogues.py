@@ -72,10 +72,16 @@ def install() -> None:
         return (
             legal
             and room.bytes_per_element != 0
-            and (room.bytes_per_element is None or _fits(nodes, room))
+            and (_is_narrow(nodes) if room.bytes_per_element is None else _fits(nodes, room))
         )
 
     Scheduler.can_fuse = can_fuse  # type: ignore[assignment]
+
+
+def _is_narrow(nodes: Sequence[Any]) -> bool:
+    """A large tile of 64-bit elements overflows Hopper's shared memory as it changes layout."""
+    accesses = (dep for node in nodes[1:] for dep in node.read_writes.reads_and_writes())
+    return all(V.graph.get_dtype(x.name).itemsize < 8 for x in accesses if isinstance(x, MemoryDep))
 
 
 def _fits(nodes: Sequence[Any], room: _Room) -> bool:

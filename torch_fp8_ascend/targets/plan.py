@@ -18,7 +18,6 @@ _SHORTEST_SPLIT_SUM = 8192
 _SHORTEST_PART, _SHORTEST_DECODED_PART = 2048, 1024
 _FEWEST_SPLITS, _MAX_SPLITS = 4, 8  # half of the cores already draw all that memory gives
 
-# Short tiles that share a core drift apart along K. Past L2's size, each then reads B from memory.
 _DRIFT = 1.25
 
 
@@ -79,8 +78,21 @@ def _k_parts(target: Target, gemm: Gemm) -> int:
 
 
 def _cost(config: GemmConfig, gemm: Gemm, target: Target) -> float:
+    return _time(config, gemm, target.cores) * (_DRIFT if _drifts(config.tile, gemm, target) else 1)
+
+
+def _drifts(tile: Tile, gemm: Gemm, target: Target) -> bool:
+    """Small tiles that are short, or half empty, drift apart along K.
+
+    Past L2's size, each then reads B from memory for itself.
+    """
+    is_uneven = tile.m < 128 or -gemm.m % tile.m >= tile.m // 2
+    return gemm.m > 128 and tile.n < 256 and is_uneven and gemm.n * gemm.k > target.cache_bytes
+
+
+def _time(config: GemmConfig, gemm: Gemm, cores: int) -> float:
     """The time that the busiest core takes."""
-    tile, tail, cores = config.tile, config.tail, target.cores
+    tile, tail = config.tile, config.tail
     count = _tile_count(tile, gemm)
     rest = count % config.max_programs
     if tail and count > config.max_programs and rest <= config.tail_tiles:
@@ -89,10 +101,7 @@ def _cost(config: GemmConfig, gemm: Gemm, target: Target) -> float:
         across = min(cores, tile.most(gemm.m, gemm.n)) // cdiv(gemm.m, tile.m)
         width = round_up(cdiv(gemm.n, across), 16)
         return tile.cost[0] * (tile.m + width) / (tile.m + tile.n)
-    drifts = (
-        len(tile.cost) > 1 and tile.m < min(gemm.m, 128) and gemm.n * gemm.k > target.cache_bytes
-    )
-    return tile.time(count, cores) * (_DRIFT if drifts else 1.0)
+    return tile.time(count, cores)
 
 
 def _tiles_worth_cutting(tile: Tile, tail: Tile, cores: int) -> int:
@@ -172,4 +181,4 @@ def _config(target: Target, tile: Tile, needs: Needs, gemm: Gemm, memory: Memory
         replace(config, tail=tail, tail_tiles=_tiles_worth_cutting(tile, tail, target.cores))
         for tail in tile.tails
     )
-    return min(with_tails, key=lambda x: _cost(x, gemm, target), default=config)
+    return min(with_tails, key=lambda x: _time(x, gemm, target.cores), default=config)

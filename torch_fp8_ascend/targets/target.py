@@ -59,7 +59,7 @@ class Target:
     self_check: bool = False  # its compiler is known to go wrong with no error
     descriptors: bool = False
     overlaps_launches: bool = False
-    cache_bytes: float = math.inf  # of L2, where several programs share a core
+    cache_bytes: float = math.inf  # of L2, where tiles are known to suffer past it
     # Where the matrix unit sums in less than fp32: the products between moves into fp32.
     promote_every: int | None = None
     # K, times the operations on each element, up to which every program of a decode GEMM
