@@ -87,11 +87,7 @@ test-double: $(RIGS)/clients npu-double
 ascend-check: npu-double $(RIGS)/ascend/.installed
 	$(PY) -m tests.ascend_compile.check
 
-bench: setup
-	$(PY) -m benchmarks.scaled_mm
-	$(PY) -m benchmarks.blocks
+bench: $(RIGS)/clients
+	$(PY) -m benchmarks
 	$(PY) -m benchmarks.decoding
-	$(PY) -m benchmarks.linear
 	$(PY) -m benchmarks.decoder_layer
-	$(PY) -m benchmarks.quantize
-	$(PY) -m benchmarks.host

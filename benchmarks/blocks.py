@@ -41,7 +41,10 @@ def block_case(m: int, weights: Sequence[Tensor], row_major: bool) -> race.Outco
     rows = [0, m // 2, m - 1]
     x = torch.stack([on_host(a[i]) * scale_a[i].cpu().repeat_interleave(128) for i in rows])
     w = on_host(weights[0][-128:]) * scale_b[:, -1].cpu().repeat_interleave(128)
-    by_side = {"stock": scale_a, "ours": scale_a.contiguous() if row_major else scale_a}
+    by_side = {  # cuBLAS wants A's scales contiguous along M, and CANN along K
+        "stock": scale_a if a.is_cuda else scale_a.contiguous(),
+        "ours": scale_a.contiguous() if row_major else scale_a,
+    }
 
     def gemm(w: Tensor) -> Tensor:
         return torch._scaled_mm(a, w.t(), by_side[timing.side()], scale_b, out_dtype=torch.bfloat16)

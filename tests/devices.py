@@ -51,6 +51,14 @@ def launches():
         yield names
 
 
+def refusal(function, *args, **kwargs):
+    """The text of the error that a call must raise before any launch."""
+    with launches() as kernels, pytest.raises(ValueError) as caught:
+        function(*args, **kwargs)
+    assert not kernels
+    return str(caught.value)
+
+
 def set_target(monkeypatch, target=None, **changes):
     """For one test, the device poses as another chip, or as itself with some facts changed."""
     from torch_fp8_ascend import targets

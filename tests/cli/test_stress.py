@@ -11,7 +11,7 @@ from tests import reference
 from tests.devices import DEVICE, set_target
 from torch_fp8_ascend.cli import main
 from torch_fp8_ascend.cli.stress import reference as shipped
-from torch_fp8_ascend.ops import execution, overrides
+from torch_fp8_ascend.ops import gemm_execution, overrides
 
 TINY = "--calls=128", "--leak-calls=20", "--rounds=2", "--elements=1000"
 
@@ -104,8 +104,8 @@ def test_a_write_past_a_buffer_fails(stress, monkeypatch):
             out.as_strided((1,), (1,), out.storage_offset() + out.numel()).zero_()
         return out, launches
 
-    stock = execution.run_kernels
-    monkeypatch.setattr(execution, "run_kernels", run_kernels)
+    stock = gemm_execution.run_kernels
+    monkeypatch.setattr(gemm_execution, "run_kernels", run_kernels)
     monkeypatch.setenv("TORCH_FP8_ASCEND_FORCE", "bytes")
     assert "1 bytes were written around" in stress("ragged:17")[1]
 

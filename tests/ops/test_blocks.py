@@ -10,7 +10,7 @@ import torch_fp8_ascend as fp8
 from tests import blocks, reference
 from tests.blocks import E8M0, FP4, PAIRINGS, block_call
 from tests.compiling import compiled, run_compiled
-from tests.devices import DEVICE, launches, set_target
+from tests.devices import DEVICE, launches, refusal, set_target
 from tests.inputs import BF16, E4M3, E5M2, FP16, FP32, PAIRS, full, randn, scale
 from tests.opinfos import DEEPSEEK, MX, NV
 from tests.reference import assert_matches, values
@@ -144,18 +144,11 @@ def test_stock_cuda_reads_the_same_layouts(recipes, version):
     assert_matches(op(*call, out_dtype=BF16), expected)
 
 
-def message(op, *args):
-    with launches() as kernels, pytest.raises(ValueError) as caught:
-        op(*args)
-    assert not kernels
-    return str(caught.value)
-
-
 def test_messages():
     v1, v2 = torch._scaled_mm, torch._scaled_mm_v2
     a, b, scale_a, scale_b = block_call(1, (16, 256, 256), DEEPSEEK)
     assert_expected_inline(
-        message(v1, a, b, scale_a, scale(3, 2)),
+        refusal(v1, a, b, scale_a, scale(3, 2)),
         """\
 scale_b fits no recipe: got torch.float32 (16, 2) by torch.float32 (3, 2). M = 16, N = 256, K = 256 would take
   tensorwise/rowwise, in torch.float32: scale_a one element, (16, 1) or (16,); scale_b one element, (1, 256) or (256,)
@@ -166,26 +159,26 @@ scale_b fits no recipe: got torch.float32 (16, 2) by torch.float32 (3, 2). M = 1
   1x32 by 1x32, in torch.float8_e8m0fnu: scale_a (16, 4, 2) or (1024,) swizzled and contiguous; scale_b (4, 256, 2) or (2048,) swizzled and contiguous""",
     )
     assert_expected_inline(
-        message(v2, a, b, [scale_a], [4], [], [scale_b], [1], [], None, BF16),
+        refusal(v2, a, b, [scale_a], [4], [], [scale_b], [1], [], None, BF16),
         """recipe_a and recipe_b must be tensorwise/rowwise, 1x128 by 128x128, 128x128 by 1x128, 1x128 by 1x128, 128x128 by 128x128 or 1x32 by 1x32 for these operands, but got 1x128 by rowwise""",
     )
     sides = [scale_a], [4], [], [scale_b], [5], []
     assert_expected_inline(
-        message(v2, a, b, *sides, None, BF16, (1, 1)),
+        refusal(v2, a, b, *sides, None, BF16, (1, 1)),
         """scale_b of shape (2, 2) is ambiguous: it could mean (blocks along K, rows), or (rows, blocks along K). Transpose the operand itself, and leave contraction_dim out.""",
     )
     a, b, scale_a, scale_b = block_call(1, (128, 128, 128), MX, "pairs")
     assert_expected_inline(
-        message(v2, a, b, [scale_a], [3], [1], [scale_b], [3], [1], None, BF16),
+        refusal(v2, a, b, [scale_a], [3], [1], [scale_b], [3], [1], None, BF16),
         """scale_a of shape (128, 2, 2) is ambiguous: it could mean Ascend's pairs in the order (rows, blocks along K), or swizzled scales. Pass swizzled scales flat, and others with no swizzle.""",
     )
     a, b, *scales = block_call(1, (16, 16, 64), NV, "swizzled", (FP4, FP4))
     assert_expected_inline(
-        message(v1, a, b, *scales),
+        refusal(v1, a, b, *scales),
         """out_dtype must be torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn or torch.float8_e5m2, but got torch.float4_e2m1fn_x2""",
     )
     assert_expected_inline(
-        message(v1, a, b, scale(), scale(), None, None, BF16),
+        refusal(v1, a, b, scale(), scale(), None, None, BF16),
         """\
 scale_a and scale_b fit no recipe: got torch.float32 () by torch.float32 (). M = 16, N = 16, K = 64 would take
   1x32 by 1x32, in torch.float8_e8m0fnu: scale_a (16, 1, 2) or (512,) swizzled and contiguous; scale_b (1, 16, 2) or (512,) swizzled and contiguous

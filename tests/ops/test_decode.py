@@ -7,7 +7,7 @@ from expecttest import assert_expected_inline
 import torch_fp8_ascend as fp8
 from tests import reference
 from tests.compiling import compiled, run_compiled
-from tests.devices import DEVICE, launches
+from tests.devices import DEVICE, launches, refusal
 from tests.inputs import BF16, E4M3, E5M2, FP32, PAIRS, full, gemm_inputs, randn, scale
 from tests.reference import assert_matches, assert_same_bits, opcheck
 
@@ -80,22 +80,17 @@ def test_gemv_opcheck_and_compile():
     assert_matches(got.view(6, 48), expected)
 
 
-def message(*args):
-    with pytest.raises(ValueError) as caught:
-        fp8.bf16fp8bf16_fast_gemv(*args)
-    return str(caught.value)
-
-
 def test_gemv_messages():
     x, w = randn(2, 64, dtype=BF16), randn(48, 64, dtype=E4M3)
     assert_expected_inline(
-        message(x, w.t(), scale()),
+        refusal(fp8.bf16fp8bf16_fast_gemv, x, w.t(), scale()),
         """x must be (..., K) and w must be (N, K), but got shapes (2, 64) and (64, 48)""",
     )
     assert_expected_inline(
-        message(x.float(), w, scale()), """x must be torch.bfloat16, but got torch.float32"""
+        refusal(fp8.bf16fp8bf16_fast_gemv, x.float(), w, scale()),
+        """x must be torch.bfloat16, but got torch.float32""",
     )
     assert_expected_inline(
-        message(x, w, scale(64)),
+        refusal(fp8.bf16fp8bf16_fast_gemv, x, w, scale(64)),
         """w_scale must have one element (tensorwise) or shape (48,), (48, 1) or (1, 48) (rowwise), but got shape (64,)""",
     )

@@ -11,7 +11,7 @@ from torch.nn.functional import ScalingType
 import torch_fp8_ascend as fp8
 from tests import reference
 from tests.compiling import compiled
-from tests.devices import DEVICE, launches
+from tests.devices import DEVICE, launches, refusal
 from tests.inputs import BF16, E4M3, E5M2, FP16, FP32, full, randn, scale
 from tests.reference import assert_matches, assert_same_bits, opcheck, values
 from torch_fp8_ascend.kernels.scales import divide, divide_by_large, divide_by_scale
@@ -170,39 +170,32 @@ def test_offsets_past_2_to_the_31():
     assert_quantized(*fp8.quantize_with_transpose(x, "tensorwise")[:2], x, "tensorwise", E4M3)
 
 
-def message(function, *args):
-    with launches() as kernels, pytest.raises(ValueError) as caught:
-        function(*args)
-    assert not kernels
-    return str(caught.value)
-
-
 def test_messages():
     x, data = randn(4, 32), full((4, 32), 1, E4M3)
     assert_expected_inline(
-        message(fp8.quantize, x, "per_row"),
+        refusal(fp8.quantize, x, "per_row"),
         """recipe must be 'tensorwise', 'rowwise', '1x128', '128x128' or '1x32', but got 'per_row'""",
     )
     assert_expected_inline(
-        message(fp8.quantize, x, 1), """recipe must be a name or a ScalingType, but got 1"""
+        refusal(fp8.quantize, x, 1), """recipe must be a name or a ScalingType, but got 1"""
     )
     assert_expected_inline(
-        message(fp8.quantize, data, "rowwise"),
+        refusal(fp8.quantize, data, "rowwise"),
         """x must be torch.float32, torch.float16 or torch.bfloat16, but got torch.float8_e4m3fn""",
     )
     assert_expected_inline(
-        message(fp8.quantize, x, "rowwise", torch.int8),
+        refusal(fp8.quantize, x, "rowwise", torch.int8),
         """dtype must be torch.float8_e4m3fn or torch.float8_e5m2, but got torch.int8""",
     )
     assert_expected_inline(
-        message(fp8.quantize_with_transpose, x[0], "rowwise"),
+        refusal(fp8.quantize_with_transpose, x[0], "rowwise"),
         """x must be a matrix, but got shape (32,)""",
     )
     assert_expected_inline(
-        message(fp8.dequantize, data, scale(32), BF16),
+        refusal(fp8.dequantize, data, scale(32), BF16),
         """scale must be one float32 (tensorwise), torch.float32 (4, 1) (rowwise), torch.float32 (4, 1) (1x128), torch.float32 (1, 1) (128x128) or torch.float8_e8m0fnu (4, 1, 2) (1x32), but got torch.float32 (32,)""",
     )
     assert_expected_inline(
-        message(fp8.dequantize, x, scale(), BF16),
+        refusal(fp8.dequantize, x, scale(), BF16),
         """data must be torch.float8_e4m3fn or torch.float8_e5m2, but got torch.float32""",
     )

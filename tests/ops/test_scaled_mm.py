@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import torch_fp8_ascend as fp8
 from tests import reference
-from tests.devices import DEVICE, launches
+from tests.devices import DEVICE, launches, refusal
 from tests.inputs import (
     BF16,
     E4M3,
@@ -116,28 +116,23 @@ def test_record_names_the_path():
     ]
 
 
-def message(*args, **kwargs):
-    with pytest.raises(ValueError) as caught:
-        torch._scaled_mm(*args, **kwargs)
-    return str(caught.value)
-
-
 def test_messages():
     a, b, scale_a, scale_b = gemm_inputs(16, 48, 32)
     scales = scale_a, scale_b
     assert_expected_inline(
-        message(a[None], b, *scales), """mat_a must be a matrix, but got shape (1, 16, 32)"""
+        refusal(torch._scaled_mm, a[None], b, *scales),
+        """mat_a must be a matrix, but got shape (1, 16, 32)""",
     )
     assert_expected_inline(
-        message(a, b[:16], *scales),
+        refusal(torch._scaled_mm, a, b[:16], *scales),
         """mat_a and mat_b shapes cannot be multiplied: dimension 1 of (16, 32) must equal dimension 0 of (16, 48)""",
     )
     assert_expected_inline(
-        message(a.view(torch.float8_e5m2fnuz), b, *scales),
+        refusal(torch._scaled_mm, a.view(torch.float8_e5m2fnuz), b, *scales),
         """mat_a must be torch.float8_e4m3fn, torch.float8_e5m2 or torch.float4_e2m1fn_x2 on both sides, but got torch.float8_e5m2fnuz""",
     )
     assert_expected_inline(
-        message(a, b, scale_a, scale_b.t()),
+        refusal(torch._scaled_mm, a, b, scale_a, scale_b.t()),
         """\
 scale_b fits no recipe: got torch.float32 (16, 1) by torch.float32 (48, 1). M = 16, N = 48, K = 32 would take
   tensorwise/rowwise, in torch.float32: scale_a one element, (16, 1) or (16,); scale_b one element, (1, 48) or (48,)
@@ -148,7 +143,7 @@ scale_b fits no recipe: got torch.float32 (16, 1) by torch.float32 (48, 1). M = 
   1x32 by 1x32, in torch.float8_e8m0fnu: scale_a (16, 1, 2) or (512,) swizzled and contiguous; scale_b (1, 48, 2) or (512,) swizzled and contiguous""",
     )
     assert_expected_inline(
-        message(a, b, scale_a.half(), scale_b),
+        refusal(torch._scaled_mm, a, b, scale_a.half(), scale_b),
         """\
 scale_a fits no recipe: got torch.float16 (16, 1) by torch.float32 (1, 48). M = 16, N = 48, K = 32 would take
   tensorwise/rowwise, in torch.float32: scale_a one element, (16, 1) or (16,); scale_b one element, (1, 48) or (48,)
@@ -159,22 +154,23 @@ scale_a fits no recipe: got torch.float16 (16, 1) by torch.float32 (1, 48). M = 
   1x32 by 1x32, in torch.float8_e8m0fnu: scale_a (16, 1, 2) or (512,) swizzled and contiguous; scale_b (1, 48, 2) or (512,) swizzled and contiguous""",
     )
     assert_expected_inline(
-        message(a, b, *scales, randn(16)), """bias must have N = 48 elements, but got shape (16,)"""
+        refusal(torch._scaled_mm, a, b, *scales, randn(16)),
+        """bias must have N = 48 elements, but got shape (16,)""",
     )
     assert_expected_inline(
-        message(a, b, *scales, out_dtype=torch.int8),
+        refusal(torch._scaled_mm, a, b, *scales, out_dtype=torch.int8),
         """out_dtype must be torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn or torch.float8_e5m2, but got torch.int8""",
     )
     assert_expected_inline(
-        message(a, b, *scales, out_dtype=BF16, out=randn(16, 48)),
+        refusal(torch._scaled_mm, a, b, *scales, out_dtype=BF16, out=randn(16, 48)),
         """out must be torch.bfloat16, as out_dtype says, but got torch.float32""",
     )
     assert_expected_inline(
-        message(a, b, *scales, out=randn(48).expand(16, 48)),
+        refusal(torch._scaled_mm, a, b, *scales, out=randn(48).expand(16, 48)),
         """out must not overlap itself, but has strides (0, 1)""",
     )
     assert_expected_inline(
-        message(a[:1].expand(2**31, 32), b, scale(), scale()),
+        refusal(torch._scaled_mm, a[:1].expand(2**31, 32), b, scale(), scale()),
         """a matrix may be at most 2146435072 long or wide, but got (2147483648, 48, 32)""",
     )
 

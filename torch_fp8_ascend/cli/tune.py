@@ -16,13 +16,14 @@ from torch_fp8_ascend.cli import timing
 from torch_fp8_ascend.cli.devices import CommandError, open_device
 from torch_fp8_ascend.cli.model_shapes import read_config
 from torch_fp8_ascend.kernels.operands import Inputs
-from torch_fp8_ascend.ops import execution, gemm_check
+from torch_fp8_ascend.ops import gemm_check, gemm_execution
 from torch_fp8_ascend.ops.layouts import copyable
 from torch_fp8_ascend.ops.quantize import quantize
 from torch_fp8_ascend.scaling.call import bind_v1
 from torch_fp8_ascend.scaling.describe import Gemm, describe
 from torch_fp8_ascend.scaling.quantization import RECIPES
 from torch_fp8_ascend.targets import paths, trust, tuning
+from torch_fp8_ascend.targets.settings import settings
 
 Shape = tuple[int, int, int]
 
@@ -103,11 +104,11 @@ def _time_paths(
         a, w.t(), scale_a, scale_w.transpose(0, 1), None, None, torch.bfloat16, fast_accum
     )
     gemm = describe(call)
-    inputs, request = execution.lay_out(call, gemm, None)
+    inputs, request = gemm_execution.lay_out(call, gemm, None)
     weights = [copyable(w).clone().view(w.dtype) for _ in range(timing.copies_to_rotate(n * k))]
     rotation = [replace(inputs, b=replace(inputs.b, data=weight)) for weight in weights]
 
-    chosen = paths.settings()._replace(backend="auto")
+    chosen = settings()._replace(backend="auto")
     offered = [next(paths.untuned_gemm_paths(target, request, chosen))]
     offered += paths.every_gemm_path(target, request, chosen)
     rivals: dict[str, Callable[[Inputs], object]] = {}
@@ -119,7 +120,7 @@ def _time_paths(
             continue
         check = gemm_check.eager_check(target, device, request, path)
         if trust.is_trusted(target, device, check):
-            rivals[path.name] = functools.partial(execution.run, path, gemm)
+            rivals[path.name] = functools.partial(gemm_execution.run, path, gemm)
             multiplies.add(multiply)
     if not rivals:
         raise CommandError(

@@ -13,6 +13,7 @@ from torch_fp8_ascend.kernels.operands import Inputs, as_stored, operand_argumen
 from torch_fp8_ascend.kernels.schedule import tile_origin
 from torch_fp8_ascend.scaling.describe import Gemm
 from torch_fp8_ascend.scaling.formats import FP8_MAX
+from torch_fp8_ascend.scaling.recipes import Recipe
 
 
 # fmt: off
@@ -185,7 +186,7 @@ def grouped_launch(gemm: Gemm, config: GemmConfig, inputs: Inputs, out: torch.Te
         ("b", inputs.b, gemm.b, gemm.n, config.access_b),
     ):
         stacked, blocks = groups.is_stacked(side), tensors.blocks
-        scales_each = rows if operand.recipe.value == "rowwise" else 1
+        scales_each = rows if operand.recipe is Recipe.ROWWISE else 1
         step = rows if access == "descriptor" else tensors.data.stride(0)
         arguments |= {
             f"step_{side}": step if stacked else 0,
@@ -194,8 +195,8 @@ def grouped_launch(gemm: Gemm, config: GemmConfig, inputs: Inputs, out: torch.Te
             f"size_{side}": 0 if blocks is None else blocks.numel(),
             f"CUT_{side.upper()}": None if stacked else groups.cut,
         }
-        if operand.recipe.value == "128x128" and not stacked and groups.cut != "k":
-            arguments[f"LAYOUT_{side.upper()}"] = "unaligned"
+        if operand.recipe is Recipe.BLOCK_128X128 and not stacked and groups.cut != "k":
+            arguments[f"LAYOUT_{side.upper()}"] = "unaligned"  # strided, from any row
     return Launch(
         grouped_mm_kernel,
         (config.max_programs, 1, 1),

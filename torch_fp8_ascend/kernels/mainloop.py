@@ -1,7 +1,8 @@
 """The scaled GEMM of one output tile, shared by the eager kernel and the Inductor template.
 
 The template splices in the text of these functions, so they may name only `tl`, each other and
-those that they import. They must stay within what Triton-Ascend 3.2 parses.
+those that they import. They must stay within what Triton-Ascend 3.2 parses, except under a switch
+that no Ascend tile sets.
 """
 
 import triton

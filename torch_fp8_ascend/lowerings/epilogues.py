@@ -1,4 +1,4 @@
-"""Bounds what Inductor fuses after a template, on a chip whose vector buffer is of fixed size.
+"""Bounds what Inductor fuses after a template to what fits in the chip's buffers.
 
 A template has one config, so an epilogue that does not fit or compile would be a hard error.
 Whatever this file does not know to be safe runs as a kernel of its own.

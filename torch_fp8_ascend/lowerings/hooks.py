@@ -20,7 +20,7 @@ from torch_fp8_ascend.ops import overrides
 from torch_fp8_ascend.ops.schemas import BINDERS
 from torch_fp8_ascend.targets import trust, tuning
 from torch_fp8_ascend.targets.environment import source_digest
-from torch_fp8_ascend.targets.paths import settings
+from torch_fp8_ascend.targets.settings import settings
 
 
 def install() -> None:

@@ -18,9 +18,10 @@ from torch_fp8_ascend.scaling.formats import FP8_DTYPES
 from torch_fp8_ascend.scaling.layouts import is_k_contiguous
 from torch_fp8_ascend.scaling.sizes import MAX_DIMENSION, contiguous_dim, holds
 from torch_fp8_ascend.targets import trust
-from torch_fp8_ascend.targets.paths import Path, Request, every_gemm_path, gemm_paths, settings
+from torch_fp8_ascend.targets.paths import Path, Request, every_gemm_path, gemm_paths
 from torch_fp8_ascend.targets.plan import Memory
 from torch_fp8_ascend.targets.plan_rows import plan_rows
+from torch_fp8_ascend.targets.settings import settings
 from torch_fp8_ascend.targets.target import DECODE_ROWS, Target
 
 # One kernel serves every value of a dynamic M, so it is never tiled as if M were always tiny.

@@ -1,10 +1,10 @@
 """Known-answer tests of the templates. Inductor's compile mode makes another binary."""
 
+import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
-from unittest import mock
 
 import torch
 from torch._functorch import config as autograd_config
@@ -13,7 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from torch_fp8_ascend.kernels.config import GemmConfig
 from torch_fp8_ascend.ops import conversion_check, gemm_check, plain_quantize
-from torch_fp8_ascend.ops.conversion import Conversion
+from torch_fp8_ascend.ops.conversion_execution import Conversion
 from torch_fp8_ascend.ops.layouts import moved
 from torch_fp8_ascend.ops.quantize import quantize
 from torch_fp8_ascend.scaling.call import Call
@@ -32,7 +32,7 @@ _OPTIONS: dict[str, Any] = {
     ),
 }
 
-_thread = threading.local()
+_thread = threading.local()  # each check has a thread of its own
 
 
 def path_under_test() -> Path[GemmConfig] | None:
@@ -108,6 +108,16 @@ def _scaled_mm(call: Call[torch.Tensor]) -> torch.Tensor:
     )
 
 
+@contextlib.contextmanager
+def _output_code_unsaved() -> Iterator[None]:
+    """Whoever is listening for generated code wants that of their own graph. This is global."""
+    listener, GraphLowering.save_output_code = GraphLowering.save_output_code, None
+    try:
+        yield
+    finally:
+        GraphLowering.save_output_code = listener
+
+
 def _compile_and_run(
     path: Path[GemmConfig],
     graph: Callable[..., Any],
@@ -119,8 +129,7 @@ def _compile_and_run(
     _thread.path = path
     with (
         autograd_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False),
-        # Whoever is listening for generated code wants that of their own graph.
-        mock.patch.object(GraphLowering, "save_output_code", None),
+        _output_code_unsaved(),
     ):
         traced = make_fx(graph, tracing_mode="fake")(*inputs)
         compiled: Any = torch._inductor.compile(traced, inputs, dict(_OPTIONS))  # type: ignore[arg-type]

@@ -7,7 +7,7 @@ import torch
 
 from torch_fp8_ascend.kernels.config import RowConfig
 from torch_fp8_ascend.ops import codes
-from torch_fp8_ascend.ops.conversion import Conversion, plain, run
+from torch_fp8_ascend.ops.conversion_execution import Conversion, plain, run
 from torch_fp8_ascend.ops.layouts import moved
 from torch_fp8_ascend.scaling.formats import FP8_MAX
 from torch_fp8_ascend.scaling.quantization import scale_shape

@@ -8,7 +8,7 @@ from torch_fp8_ascend import targets
 from torch_fp8_ascend.kernels.config import RowConfig
 from torch_fp8_ascend.kernels.launch import Launch
 from torch_fp8_ascend.ops import conversion_check, record
-from torch_fp8_ascend.ops.conversion import Conversion, run
+from torch_fp8_ascend.ops.conversion_execution import Conversion, run
 from torch_fp8_ascend.ops.layouts import as_rows
 from torch_fp8_ascend.scaling.recipes import Recipe
 from torch_fp8_ascend.targets.paths import Path, row_paths

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from torch_fp8_ascend.kernels.config import GemmConfig, Tile
-from torch_fp8_ascend.ops import codes, execution, plain_gemm
+from torch_fp8_ascend.ops import codes, gemm_execution, plain_gemm
 from torch_fp8_ascend.ops.layouts import moved
 from torch_fp8_ascend.scaling.call import Call, Scaling
 from torch_fp8_ascend.scaling.describe import Gemm, Operand
@@ -30,8 +30,8 @@ def eager_check(
 
     def run() -> str | None:
         call = make_call(probe)
-        inputs, _ = execution.lay_out(on_device(call, device), probe.gemm, None)
-        return mismatch(execution.run(path, probe.gemm, inputs), call, probe.gemm)
+        inputs, _ = gemm_execution.lay_out(on_device(call, device), probe.gemm, None)
+        return mismatch(gemm_execution.run(path, probe.gemm, inputs), call, probe.gemm)
 
     return Check(key_for("eager", probe, path), run)
 
@@ -55,6 +55,7 @@ def probe_for(target: Target, request: Request, path: Path[GemmConfig]) -> Reque
     tail = 64 if whole_pairs else 16 if request.memory.aligned or gemm.k % 16 == 0 else 10
     steps = (5 if groups and groups.cut == "k" else 2) * splits
     m, n = down * tile.m - 3, across * tile.n - (16 if gemm.n % 16 == 0 else 5)
+    n -= 32 * tile.spread  # so that narrowed tiles start between the multiples of their width
     m = 1 if request.memory.a_computed and gemm.m == 1 else m
     gemm = replace(gemm, m=m, n=n, k=steps * max(tile.k, 64) + tail, groups=groups)
     a, b = (
@@ -108,7 +109,7 @@ def mismatch(
 
 
 def _answer(call: Call[torch.Tensor], gemm: Gemm) -> torch.Tensor:
-    return plain_gemm.unrounded(gemm, execution.lay_out(call, gemm, None)[0], torch.float64)
+    return plain_gemm.unrounded(gemm, gemm_execution.lay_out(call, gemm, None)[0], torch.float64)
 
 
 def _without_sign(data: torch.Tensor) -> torch.Tensor:

@@ -4,6 +4,7 @@ import contextlib
 
 import torch
 
+from torch_fp8_ascend.kernels.operands import as_stored
 from torch_fp8_ascend.ops.library import LIBRARY
 from torch_fp8_ascend.ops.npu_format import plain_format
 from torch_fp8_ascend.scaling.formats import FP4
@@ -54,7 +55,7 @@ def vector(tensor: torch.Tensor) -> torch.Tensor:
 
 def copyable(tensor: torch.Tensor) -> torch.Tensor:
     """FP8 as bytes, since not every NPU can copy an FP8 dtype."""
-    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+    return as_stored(tensor, as_bytes=True)
 
 
 def moved(tensor: torch.Tensor, device: torch.device | str) -> torch.Tensor:

@@ -8,6 +8,7 @@ from torch_fp8_ascend.ops import codes
 from torch_fp8_ascend.scaling.formats import E8M0, FP8_MAX
 from torch_fp8_ascend.scaling.formulas import block_maxima, scale_for, spread
 from torch_fp8_ascend.scaling.recipes import Recipe
+from torch_fp8_ascend.scaling.sizes import cdiv
 
 
 def quantize(x: torch.Tensor, recipe: Recipe, dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
@@ -28,7 +29,7 @@ def dequantize(
     data: torch.Tensor, scale: torch.Tensor, recipe: Recipe, dtype: torch.dtype
 ) -> torch.Tensor:
     values = codes.decode(data, data.dtype)
-    height = -(-data.shape[-2] // 128) if recipe is Recipe.BLOCK_128X128 else data.shape[-2]
+    height = cdiv(data.shape[-2], 128) if recipe is Recipe.BLOCK_128X128 else data.shape[-2]
     for factor in codes.factors(scale, recipe.scale_dtype):
         shape = (1, 1) if recipe is Recipe.TENSORWISE else (*data.shape[:-2], height, -1)
         values = values * spread(factor.reshape(shape), recipe, data.shape)

@@ -8,7 +8,7 @@ import torch
 
 from torch_fp8_ascend.kernels.config import GemmConfig
 from torch_fp8_ascend.kernels.launch import Launch
-from torch_fp8_ascend.ops import execution, gemm_check, record
+from torch_fp8_ascend.ops import gemm_check, gemm_execution, record
 from torch_fp8_ascend.ops.layouts import copy_into
 from torch_fp8_ascend.ops.npu_format import is_plain
 from torch_fp8_ascend.ops.repeats import MOST_KNOWN, Signature
@@ -43,14 +43,14 @@ def scaled_mm(
         gemm = read(*args) if read else describe(bind(*args), out)
     call = bind(*args)
     in_place = out if out is not None and _can_write_in_place(out, call, gemm) else None
-    inputs, request = execution.lay_out(call, gemm, in_place)
+    inputs, request = gemm_execution.lay_out(call, gemm, in_place)
     path = choose(target, call.a.device, request, settings())
     record.note_path(op, gemm, path)
     launches: list[Launch] = []
     if path.config is None:
-        result = execution.run(path, gemm, inputs)
+        result = gemm_execution.run(path, gemm, inputs)
     else:
-        result, launches = execution.run_kernels(path.config, gemm, inputs, in_place)
+        result, launches = gemm_execution.run_kernels(path.config, gemm, inputs, in_place)
     # An `out` may overlap an input in one call and not in the next.
     signature.remember(gemm, path, [result], launches if out is None else [])
     return result if out is None or out is result else copy_into(out, result)

@@ -1,9 +1,9 @@
 """Triton's interpreter on the CPU: for checking numbers, not for speed."""
 
 import dataclasses
-import os
 
 from torch_fp8_ascend.kernels.config import Tile
+from torch_fp8_ascend.targets.environment import is_interpreted
 from torch_fp8_ascend.targets.target import Needs, Target, VectorUnit
 
 # Each interpreted operation costs far more than the elements in it, so tiles are few and large.
@@ -28,7 +28,7 @@ TARGET = Target(
 
 def prepare() -> None:
     """Check that Triton is interpreting, and correct its narrow floats."""
-    if os.environ.get("TRITON_INTERPRET") == "1":
+    if is_interpreted():
         import triton
 
         # Triton reads the variable as it defines each function, its own included.

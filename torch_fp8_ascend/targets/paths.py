@@ -13,7 +13,6 @@ from torch_fp8_ascend.scaling.formats import FP8_DTYPES
 from torch_fp8_ascend.targets import tuning, vendor
 from torch_fp8_ascend.targets.plan import Memory, candidates
 from torch_fp8_ascend.targets.settings import FORCED, Settings
-from torch_fp8_ascend.targets.settings import settings as settings
 from torch_fp8_ascend.targets.target import Target
 
 Config = TypeVar("Config", GemmConfig, RowConfig)

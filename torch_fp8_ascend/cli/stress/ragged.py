@@ -29,10 +29,11 @@ from torch_fp8_ascend.cli.stress.case import (
 from torch_fp8_ascend.cli.stress.gemms import Gemms
 from torch_fp8_ascend.cli.stress.reference import BF16, E4M3, E5M2, FP4, FP32
 from torch_fp8_ascend.kernels.config import GemmConfig
-from torch_fp8_ascend.ops import execution, gemm_check
+from torch_fp8_ascend.ops import gemm_check, gemm_execution
 from torch_fp8_ascend.ops.schemas import BINDERS
 from torch_fp8_ascend.scaling.describe import describe
 from torch_fp8_ascend.targets import paths, trust
+from torch_fp8_ascend.targets.settings import settings
 
 _LARGEST_TILE = 128 * 256
 _BLOCKS, _MX, _NVFP4 = ("1x128", "128x128"), ("1x32", "1x32"), ("1x16", "1x16")
@@ -115,15 +116,15 @@ def _on_each_path(variant: Gemms, run: Run) -> list[GemmConfig]:
     def laid_out(there: Case) -> tuple[Any, ...]:
         call = BINDERS[there.op](*there.args)
         gemm = describe(call)
-        return gemm, *execution.lay_out(call, gemm, None)
+        return gemm, *gemm_execution.lay_out(call, gemm, None)
 
     def prepare(path: paths.Path[Any], there: Case) -> Callable[[], Results]:
         gemm, inputs, _ = laid_out(there)
-        return lambda: (execution.run(path, gemm, inputs),)
+        return lambda: (gemm_execution.run(path, gemm, inputs),)
 
     request, doing = laid_out(case.on(run.device))[2], run.doing
     ran, wrong = [], []
-    for path in paths.every_gemm_path(target, request, paths.settings()):
+    for path in paths.every_gemm_path(target, request, settings()):
         run.doing = f"{path.name} of {doing}"
         check = gemm_check.eager_check(target, run.device, request, path)
         if path.config and trust.is_trusted(target, run.device, check):
