@@ -8,16 +8,12 @@ import torch
 
 from benchmarks import race, results, timing
 from benchmarks.results import Result
-from benchmarks.scaled_mm import gemm_result, random_fp8, rotated_weights, size_class
+from benchmarks.scaled_mm import gemm_result, on_host, random_fp8, rotated_weights, size_class
 from benchmarks.shapes import EXPERTS, LAYERS
 
 Tensor = torch.Tensor
 MS = (4, 16, 52, 128, 300, 1000, 2048, 3000, 4096, 8192)  # cuBLAS needs multiples of 4
 TOKENS = (4, 32, 256, 1024)  # for each expert, on average
-
-
-def on_host(tensor: Tensor) -> Tensor:
-    return tensor.view(torch.uint8).cpu().view(tensor.dtype).double()
 
 
 def checker(rows: Sequence[int], exact: Tensor) -> Callable[[str, Tensor], None]:

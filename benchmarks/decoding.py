@@ -7,7 +7,7 @@ import torch
 
 import torch_fp8_ascend as fp8
 from benchmarks import timing
-from benchmarks.scaled_mm import check, random_fp8
+from benchmarks.scaled_mm import check, random_fp8, rotated_weights
 from benchmarks.shapes import LAYERS
 
 
@@ -36,7 +36,7 @@ def main() -> None:
     speeds = []
     for model, layers in LAYERS.items():
         for layer, (n, k) in layers.items():
-            weights = [random_fp8(n, k) for _ in range(timing.copies_to_rotate(n * k))]
+            weights = rotated_weights(n, k)
             wide = [
                 fp8.dequantize(w, torch.ones(1, device=w.device), torch.bfloat16) for w in weights
             ]

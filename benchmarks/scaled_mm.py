@@ -11,6 +11,7 @@ import torch
 from benchmarks import race, results, timing
 from benchmarks.results import Result
 from benchmarks.shapes import LAYERS
+from torch_fp8_ascend.ops.layouts import moved
 
 MS = (1, 16, 50, 128, 300, 512, 1000, 2048, 3000, 4096, 8192)
 MODES = list(itertools.product(("tensorwise", "rowwise"), ("fast", "exact")))
@@ -30,6 +31,10 @@ def random_fp8(rows: int, k: int) -> torch.Tensor:
     return torch.ops.fp8_ascend.cast(values, one, torch.float8_e4m3fn)  # a 910B has no such cast
 
 
+def on_host(tensor: torch.Tensor) -> torch.Tensor:
+    return moved(tensor, "cpu").double()
+
+
 def check(result: torch.Tensor, a: torch.Tensor, w: torch.Tensor, *scales: torch.Tensor) -> None:
     """A spread of rows and columns, the last included, against float64 on the host."""
     rows, columns = (
@@ -38,10 +43,7 @@ def check(result: torch.Tensor, a: torch.Tensor, w: torch.Tensor, *scales: torch
     )
     by_row, by_column = (x.cpu().expand(result.shape)[rows, columns] for x in scales)
     scale = by_row * by_column
-    x, y = (
-        t.view(torch.uint8)[part].cpu().view(t.dtype).double()
-        for t, part in ((a, rows), (w, columns))
-    )
+    x, y = on_host(a[rows]), on_host(w[columns])
     exact = x @ y.t() * scale
     # bf16 rounding, and a fast accumulator's truncations, which add up like the terms themselves.
     allowed = 2**-8 * exact.abs() + 2**-4 * a.shape[1] ** 0.5 * scale

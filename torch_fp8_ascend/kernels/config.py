@@ -37,7 +37,8 @@ class Tile:
     deferred: bool = False  # promote a step's products only once the next loads are under way
     early_scales: bool = False  # load scales into registers before they are needed
     stores_tiles: bool = False  # through a descriptor, so that the next tile need not wait
-    # What a last, short round of these tiles may be cut into. They run with this tile's warps.
+    # What a last, short round of these tiles may be cut into. They run with this tile's warps,
+    # and load through descriptors.
     tails: tuple["Tile", ...] = ()
     # Where a fused epilogue must fit in what the tile leaves: the bytes for each of its elements.
     epilogue_room: int | None = None
@@ -109,7 +110,6 @@ class GemmConfig:
             "TAIL_N": tail.n,
             "TAIL_K": tail.k,
             "TAIL_STAGES": tail.num_stages,
-            "TAIL_ACCESS": "k_contiguous" if tail.pointers else "descriptor",
             "TAIL_DEFERRED": tail.deferred,
             "TAIL_TILES": self.tail_tiles,
         }

@@ -25,8 +25,8 @@ from torch_fp8_ascend.kernels.scales import load_scale
 from torch_fp8_ascend.kernels.schedule import (
     k_range,
     part_origin,
-    spread_columns,
     spread_count,
+    spread_origin,
     tile_origin,
     whole_tiles,
 )
@@ -94,7 +94,7 @@ def scaled_mm_kernel(
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
     ACCESS_A: tl.constexpr, ACCESS_B: tl.constexpr, HALVES: tl.constexpr, DEFERRED: tl.constexpr,
     TAIL_M: tl.constexpr, TAIL_N: tl.constexpr, TAIL_K: tl.constexpr, TAIL_STAGES: tl.constexpr,
-    TAIL_ACCESS: tl.constexpr, TAIL_DEFERRED: tl.constexpr, TAIL_TILES: tl.constexpr,
+    TAIL_DEFERRED: tl.constexpr, TAIL_TILES: tl.constexpr,
     GROUP_M: tl.constexpr, FLATTEN: tl.constexpr, SPREAD: tl.constexpr,
     LONG_OFFSETS: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:
@@ -123,8 +123,7 @@ def scaled_mm_kernel(
     else:
         for tile in range(program, whole, programs):
             if SPREAD:
-                m0, index = tile_origin(tile, M, across, BLOCK_M, 1, GROUP_M)
-                n0, stop = spread_columns(index, across, N)
+                m0, n0, stop = spread_origin(tile, M, N, across, BLOCK_M, GROUP_M)
             else:
                 m0, n0 = tile_origin(tile, M, N, BLOCK_M, BLOCK_N, GROUP_M)
                 stop = N
@@ -143,7 +142,7 @@ def scaled_mm_kernel(
                         blocks_b, row_stride_b, k_stride_b, FORMAT_A, RECIPE_A, LAYOUT_A,
                         FORMAT_B, RECIPE_B, LAYOUT_B, MULTIPLY, PROMOTE_EVERY, SATURATE_AT,
                         SPLITS, SWAP, UNROLL, EARLY_SCALES, TAIL_M, TAIL_N, TAIL_K, TAIL_STAGES,
-                        TAIL_ACCESS, TAIL_ACCESS, 1, TAIL_DEFERRED)
+                        "descriptor", "descriptor", 1, TAIL_DEFERRED)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -213,11 +212,8 @@ def _tail_arguments(config: GemmConfig, inputs: Inputs) -> dict[str, object]:
     tail, switches = config.tail, config.tail_constexprs()
     if tail is None:
         return switches | {"tail_a": None, "tail_b": None}
-    a, b = inputs.a.data, inputs.b.data
-    if tail.pointers:
-        return switches | {"tail_a": a, "tail_b": b}
     width = config.load_width(tail)
     return switches | {
-        "tail_a": descriptor(a, tail.m, width),
-        "tail_b": descriptor(b, tail.n, width),
+        "tail_a": descriptor(inputs.a.data, tail.m, width),
+        "tail_b": descriptor(inputs.b.data, tail.n, width),
     }

@@ -30,14 +30,20 @@ def spread_count(
 
 
 @triton.jit
-def spread_columns(
-    index: tl.tensor, across: tl.tensor, N: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """Where one of them starts and stops. They share N evenly, in the cube's units of 16."""
+def spread_origin(
+    tile: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    across: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    GROUP_M: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """As tile_origin, and where its columns stop. They share N evenly, in the cube's 16s."""
+    m0, index = tile_origin(tile, M, across, BLOCK_M, 1, GROUP_M)
     each, spare = tl.cdiv(N, 16) // across, tl.cdiv(N, 16) % across
     start = index * each + tl.minimum(index, spare)
     stop = (index + 1) * each + tl.minimum(index + 1, spare)
-    return start * 16, tl.minimum(stop * 16, N)
+    return m0, start * 16, tl.minimum(stop * 16, N)
 
 
 @triton.jit

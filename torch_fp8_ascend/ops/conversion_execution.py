@@ -8,7 +8,7 @@ import torch
 from torch_fp8_ascend.kernels.config import RowConfig
 from torch_fp8_ascend.kernels.launch import Launch
 from torch_fp8_ascend.ops import plain_quantize
-from torch_fp8_ascend.ops.layouts import copyable, on_device_of
+from torch_fp8_ascend.ops.layouts import copyable, run_on_device_of
 from torch_fp8_ascend.scaling.recipes import Recipe
 from torch_fp8_ascend.targets.paths import Path
 
@@ -47,9 +47,7 @@ def run(
     elif conversion.op == "quantize_with_transpose":
         build = quantize_transposed.transposing_launches
     launches = build(path.config, conversion.recipe, rows, *tensors)
-    with on_device_of(rows):
-        for launch in launches:
-            launch.run()
+    run_on_device_of(rows, launches)
     return launches
 
 

@@ -6,7 +6,7 @@ from torch_fp8_ascend.kernels.config import GemmConfig
 from torch_fp8_ascend.kernels.launch import Launch
 from torch_fp8_ascend.kernels.operands import Inputs, Tensors, run_stride
 from torch_fp8_ascend.ops import codes, plain_gemm, vendor
-from torch_fp8_ascend.ops.layouts import block_scales, on_device_of, rows_by_k, vector
+from torch_fp8_ascend.ops.layouts import block_scales, rows_by_k, run_on_device_of, vector
 from torch_fp8_ascend.scaling.call import Call, Scaling
 from torch_fp8_ascend.scaling.describe import Gemm, Operand
 from torch_fp8_ascend.scaling.formats import FP8_MAX
@@ -67,9 +67,7 @@ def run_kernels(
         out = inputs.a.data.new_empty(gemm.out_shape, dtype=gemm.out_dtype)
     given = gemm, config, inputs, out
     launches = [grouped_launch(*given)] if gemm.groups else gemm_launches(*given)
-    with on_device_of(out):
-        for launch in launches:
-            launch.run()
+    run_on_device_of(out, launches)
     return out, launches
 
 

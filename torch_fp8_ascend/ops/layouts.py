@@ -1,9 +1,11 @@
 """Brings tensors into the layouts that the kernels read and write."""
 
 import contextlib
+from collections.abc import Sequence
 
 import torch
 
+from torch_fp8_ascend.kernels.launch import Launch
 from torch_fp8_ascend.kernels.operands import as_stored
 from torch_fp8_ascend.ops.library import LIBRARY
 from torch_fp8_ascend.ops.npu_format import plain_format
@@ -77,6 +79,12 @@ def on_device_of(tensor: torch.Tensor) -> contextlib.AbstractContextManager[obje
     if tensor.is_cpu or tensor.get_device() == torch.accelerator.current_device_index():
         return _ALREADY_THERE
     return torch.get_device_module(tensor.device.type).device(tensor.device.index)
+
+
+def run_on_device_of(tensor: torch.Tensor, launches: Sequence[Launch]) -> None:
+    with on_device_of(tensor):
+        for launch in launches:
+            launch.run()
 
 
 # As an op, for compiled graphs: Inductor hands a template the buffer behind a view, in that

@@ -47,9 +47,8 @@ def first_trusted(
     for path in paths:
         if path.kind not in ("triton", "vendor") or not target.self_check:
             break  # before `check_for`, which takes longer than a launch
-        if is_trusted(target, device, check := check_for(path)):
+        if (found := verdict(device, check_for(path))) == PASSED:
             break
-        found = verdict(device, check)
         first_failure = first_failure or f"{path.name} failed its self-check: {found}"
         if strict:
             raise SelfCheckError(f"{what} on {device}: {first_failure} (TORCH_FP8_ASCEND_STRICT=1)")

@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 
 from torch_fp8_ascend.cli.probe_data import WrongResult
+from torch_fp8_ascend.ops.layouts import copyable
 
 GUARD = 0xFF  # NaN in every format but FP4, so a result that has read it is wrong
 _GUARD_ELEMENTS = 512
@@ -30,14 +31,9 @@ class Style(NamedTuple):
 DENSE = Style()
 
 
-def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """Not every NPU can copy a type of one byte under its own name."""
-    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
-
-
 def storage_of(tensor: torch.Tensor) -> torch.Tensor:
     size = tensor.untyped_storage().nbytes() // tensor.itemsize
-    return as_bytes(tensor).as_strided((size,), (1,), 0)
+    return copyable(tensor).as_strided((size,), (1,), 0)
 
 
 def _extent(shape: Sequence[int], strides: Sequence[int]) -> int:
@@ -63,7 +59,7 @@ def placed(tensor: torch.Tensor, style: Style, rng: random.Random, rows: int = 0
             stride += -stride % 16 + _gap(style, rng)
         strides[dim], stride = stride, stride * tensor.shape[dim]
     view = _blank(tensor.shape, strides, tensor.dtype, _gap(style, rng))
-    as_bytes(view).copy_(as_bytes(tensor))
+    copyable(view).copy_(copyable(tensor))
     return view
 
 
@@ -85,7 +81,7 @@ def copied(view: torch.Tensor, device: torch.device, guards: bool = True) -> tor
 
 def check_guards(output: torch.Tensor) -> None:
     host = copied(output, torch.device("cpu"))
-    as_bytes(host).copy_(as_bytes(_blank((), (), output.dtype)))
+    copyable(host).copy_(copyable(_blank((), (), output.dtype)))
     if stray := int((storage_of(host).view(torch.uint8) != GUARD).sum()):
         raise WrongResult(f"{stray} bytes were written around a buffer of {tuple(output.shape)}")
 

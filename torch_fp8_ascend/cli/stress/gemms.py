@@ -9,10 +9,11 @@ import torch
 import torch.nn.functional as F
 
 from torch_fp8_ascend.cli.stress import reference
-from torch_fp8_ascend.cli.stress.buffers import DENSE, GUARD, Style, as_bytes, placed
+from torch_fp8_ascend.cli.stress.buffers import DENSE, GUARD, Style, placed
 from torch_fp8_ascend.cli.stress.case import Case, Run
 from torch_fp8_ascend.cli.stress.reference import BF16, BLOCKS, E4M3, E8M0, FP4, Bounds, Scaled
 from torch_fp8_ascend.ops.gemv import bf16fp8bf16_fast_gemv, fp8fp8bf16_fast_gemv
+from torch_fp8_ascend.ops.layouts import copyable
 from torch_fp8_ascend.ops.quantize import quantize
 
 aten = torch.ops.aten
@@ -142,7 +143,7 @@ class Gemms:
             own = scales[:, start:stop] if self.form == "k" else scales[start:stop]
             grid = draw_grid(recipe, (), *own.shape)
             own.copy_(reference.spread(reference.values(grid), recipe, *own.shape))
-            parts.append(as_bytes(grid.flatten() if recipe == "rowwise" else _swizzled(grid)))
+            parts.append(copyable(grid.flatten() if recipe == "rowwise" else _swizzled(grid)))
         if recipe != "rowwise":  # however short the groups, there must be enough for the whole
             whole = _swizzled(draw_grid(recipe, (), rows, k)).numel()
             parts.append(parts[0].new_full((max(0, whole - sum(map(len, parts))),), GUARD))
@@ -227,12 +228,12 @@ def draw_grid(recipe: str, stack: tuple[int, ...], rows: int, k: int) -> torch.T
 def _padded(grid: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
     sizes = 0, -grid.shape[-1] % columns, 0, -grid.shape[-2] % rows
     nan = GUARD if grid.itemsize == 1 else torch.nan
-    return F.pad(as_bytes(grid), sizes, value=nan).view(grid.dtype)
+    return F.pad(copyable(grid), sizes, value=nan).view(grid.dtype)
 
 
 def _swizzled(grid: torch.Tensor) -> torch.Tensor:
     """Tiles of 128 rows by 4 blocks, in each of which rows 32 apart are neighbours."""
-    whole = as_bytes(_padded(grid, 128, 4))
+    whole = copyable(_padded(grid, 128, 4))
     *stack, rows, columns = whole.shape
     tiles = whole.view(*stack, rows // 128, 4, 32, columns // 4, 4)
     return tiles.transpose(-4, -2).flatten(-5).view(grid.dtype)

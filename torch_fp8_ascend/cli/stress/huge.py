@@ -10,11 +10,12 @@ from dataclasses import replace
 import torch
 
 from torch_fp8_ascend.cli.probe_data import WrongResult
-from torch_fp8_ascend.cli.stress.buffers import Style, as_bytes
+from torch_fp8_ascend.cli.stress.buffers import Style
 from torch_fp8_ascend.cli.stress.case import Counts, Part, Run, Variant, draw, on_our_kernels, only
 from torch_fp8_ascend.cli.stress.conversions import Conversions
 from torch_fp8_ascend.cli.stress.gemms import Gemms
 from torch_fp8_ascend.cli.stress.reference import Bounds
+from torch_fp8_ascend.ops.layouts import copyable
 
 # Whole blocks of 128, times 3: an offset that wraps at a power of two lands on other data.
 _PERIOD = 384
@@ -70,16 +71,16 @@ def _repeated(tensor: torch.Tensor, dim: int, times: int) -> torch.Tensor:
         last = tensor.dim() - 1
         return _repeated(tensor.mT, {last: last - 1, last - 1: last}.get(dim, dim), times).mT
     counts = [times if index == dim else 1 for index in range(tensor.dim())]
-    return as_bytes(tensor).repeat(counts).view(tensor.dtype)
+    return copyable(tensor).repeat(counts).view(tensor.dtype)
 
 
 def _check_periods(result: torch.Tensor, bounds: Bounds) -> None:
     # The bounds are values of the result's type. Those of one byte are exact, so bytes compare.
     low, high = (
-        as_bytes(end.to(bounds.dtype)).flatten(0, -2).to(result.device)[:, None]
+        copyable(end.to(bounds.dtype)).flatten(0, -2).to(result.device)[:, None]
         for end in (bounds.low, bounds.high)
     )
-    matrix, (rows, _, columns) = as_bytes(result).flatten(0, -2), low.shape
+    matrix, (rows, _, columns) = copyable(result).flatten(0, -2), low.shape
     periods = matrix.view(len(matrix) // rows, rows, -1, columns)
     dim = 0 if len(periods) > 1 else 2
     step = max(1, _CHUNK * periods.shape[dim] // periods.numel())
