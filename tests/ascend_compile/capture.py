@@ -26,15 +26,23 @@ def job_for(launch, name, native=False):
         job["module"] = kernel.__module__
     else:
         job["source"] = Path(kernel.__globals__["__file__"]).read_text()
-    job["signature"], job["constants"] = {}, {}
+    job["signature"], job["constants"], job["samples"] = {}, {}, {}
     for parameter in inspect.signature(kernel).parameters.values():
         value = launch.arguments[parameter.name]
         if value is None or "constexpr" in str(parameter.annotation):
             job["constants"][parameter.name] = value
         elif isinstance(value, torch.dtype):
             job["signature"][parameter.name] = f"*{POINTEES[value]}"
+            job["samples"][parameter.name] = 16  # an address, as the allocator gives it
         elif isinstance(value, float):
             job["signature"][parameter.name] = "fp32"
         else:
             job["signature"][parameter.name] = "i32" if abs(value) < 2**31 else "i64"
+            if "module" in job:  # Inductor leaves a dynamic size as it is
+                job["samples"][parameter.name] = sample_of(value)
     return job
+
+
+def sample_of(value):
+    """Triton compiles one kernel for 1, another for multiples of 16, and a third for the rest."""
+    return 1 if value == 1 else 16 if value % 16 == 0 else 2

@@ -70,6 +70,14 @@ def load_kernel(job, folder):
     return getattr(module, job["function"])
 
 
+def specialised(kernel, job, backend):
+    """The source that a launch would compile, where an argument of 1 has become a constant."""
+    samples = [job["samples"].get(parameter.name, 2) for parameter in kernel.params]
+    attributes = backend.get_attrs_descriptor(kernel.params, samples)
+    ones = {kernel.params[index].name: 1 for index in attributes.get_constants()}
+    return ASTSource(kernel, job["signature"], job["constants"] | ones, attributes)
+
+
 def front_end(kernel, job):
     """Python to Triton IR to linalg."""
     # The public wheel holds the 950's code paths behind a flag that is always False.
@@ -90,7 +98,7 @@ def front_end(kernel, job):
     )
     context = ir.context()
     ir.load_dialects(context)
-    module = ASTSource(kernel, job["signature"], job["constants"]).make_ir(
+    module = specialised(kernel, job, backend).make_ir(
         options, backend.get_codegen_implementation(), backend.get_module_map(), context
     )
     stages, metadata = {}, {"target": target, **vars(options)}

@@ -29,6 +29,7 @@ def job(b="*fp8e4nv", **changes):
         "function": "gemm",
         "signature": signature,
         "constants": {},
+        "samples": {},
         "native": True,
     }
 
@@ -49,6 +50,11 @@ def test_verdicts(capsys):
     rows = capsys.readouterr().out.split("\nprobe")[1:]
     for number, (row, (_, verdict)) in enumerate(zip(rows, CASES, strict=True)):
         assert verdict in row and ("FAIL" in row) == (number > 0), row
+
+
+def test_an_argument_of_1_is_compiled_as_a_constant(capsys):
+    assert check([job(a_step=" * step") | {"samples": {"step": 1}}]) == 0
+    assert "native FP8" in capsys.readouterr().out
 
 
 def test_the_910b_refuses_fp8(capsys):
