@@ -27,7 +27,7 @@ def choosing(index):
     def tiles(needs):
         tiles = TARGET.tiles(needs)
         offered[:] = offered or tiles  # later paths ask too, but are never reached
-        return [tiles[index] if tiles == offered else tiles[0]]
+        return [tiles[index % len(tiles)] if tiles == offered else tiles[0]]
 
     with mock.patch.object(
         targets, "target_for", lambda _: dataclasses.replace(TARGET, tiles=tiles)
@@ -64,6 +64,14 @@ def at_every_tile(name, native, function, *args, **options):
         job = job_for(launch, f"{name}, {offered[index]}", native)
         yield job if options else job | {"default_for": sizes_that_take(offered[index], offered)}
         index += 1
+
+
+def launches_at_every_tile(name, function, *args):
+    """For an eager call that may take several kernels."""
+    for index, tile in enumerate(launch_at_tile(0, function, *args)[1]):
+        launch_at_tile(index, function, *args)
+        for launch in npu_double.launches:
+            yield job_for(launch, f"{name}, {tile}, {launch.kernel.__name__}")
 
 
 def at_largest_tile(name, native, function, *args, **options):

@@ -7,7 +7,12 @@ import torch.nn.functional as F
 
 import torch_fp8_ascend as fp8
 from tests import epilogues, recipes
-from tests.ascend_compile.launching import at_every_tile, at_largest_tile, every_launch
+from tests.ascend_compile.launching import (
+    at_every_tile,
+    at_largest_tile,
+    every_launch,
+    launches_at_every_tile,
+)
 from tests.inputs import BF16, E4M3, E5M2, FP16, FP32, gemm_inputs, randn, scale
 
 BY_ROW = ("row_contiguous", "row_contiguous")
@@ -82,6 +87,7 @@ def eager_op_jobs():
         yield from at_every_tile(f"weight-only {dtype}", False, fp8.bf16fp8bf16_fast_gemv, *call)
     split = *gemm_inputs(5, 48, 16500), randn(48), scale(), E4M3
     yield from every_launch("eager split K", torch._scaled_mm, *split, native=True)
+    yield from launches_at_every_tile("eager, long K", torch._scaled_mm, *split)
     call = (
         gemm_then(epilogues.FUSED["as much as fits"]),
         (*split[:-1], BF16),
@@ -109,6 +115,9 @@ def fusion_jobs():
         rowwise = recipes.SPELLINGS.index(quantize) % 2 == 0
         name = f"fused {quantize.__name__}, {'rowwise' if rowwise else 'tensorwise'}, M={m}"
         yield from every_launch(name, layer(quantize, rowwise), *arguments(m, 1100), compile={})
+    for k, rowwise in ((384, True), (2048, False)):
+        name, function = f"fused, one short row, K={k}", layer(recipes.multiply, rowwise)
+        yield from every_launch(name, function, *arguments(1, k), compile={})
     producers = {
         "RMSNorm": (recipes.rms_norm, 1),
         "SiLU": (lambda x, gain: recipes.silu_and_multiply(x), 2),

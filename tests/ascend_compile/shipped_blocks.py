@@ -47,9 +47,8 @@ def block_jobs():
     for recipe, wide in (("128x128", BF16), ("1x128", FP16), ("1x32", BF16), ("rowwise", FP16)):
         call = randn(40, 288, dtype=wide), *fp8.quantize(randn(48, 288), recipe), randn(48)
         yield from at_every_tile(f"weight-only {recipe}, {wide}", False, op, *call)
-    for recipe, (k, wide) in itertools.product(
-        ("1x128", "128x128", "1x32"), ((40, BF16), (1100, FP32))
-    ):
+    sizes = itertools.product(("1x128", "128x128", "1x32"), ((40, BF16), (1100, FP32)))
+    for recipe, (k, wide) in (*sizes, ("1x32", (1, BF16))):
         x = randn(3, k, dtype=wide)
         yield from every_launch(f"quantize {recipe}, K={k}", fp8.quantize, x, recipe)
         quantized = fp8.quantize(x, recipe)

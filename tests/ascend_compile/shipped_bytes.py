@@ -24,7 +24,8 @@ SIZE, MIXED = (40, 48, 288), (E4M3, E5M2)
 
 
 def gemm_calls():
-    v1, grouped, bias = torch._scaled_mm, torch._scaled_grouped_mm, randn(48)
+    v1, v2, grouped = torch._scaled_mm, torch._scaled_mm_v2, torch._scaled_grouped_mm
+    bias = randn(48)
     weight_only, x = torch.ops.fp8_ascend.weight_only_linear, randn(40, 288, dtype=BF16)
     rows = ("rowwise",) * 2
     return {
@@ -32,6 +33,7 @@ def gemm_calls():
         "mixed, transposed": (v1, *gemm_inputs(*SIZE, MIXED, BY_ROW), bias, None, FP32),
         "fp8 out": (v1, *gemm_inputs(*SIZE), bias, scale(), E4M3),
         "1x128 by 128x128": (v1, *block_call(1, SIZE, DEEPSEEK), bias, None, BF16),
+        "1x128 by 1x128": (v2, *block_call(2, SIZE, ("1x128",) * 2), bias, BF16),
         "weight-only": (weight_only, x, randn(48, 288, dtype=E4M3), scale(48, 1), bias),
         "weight-only 128x128": (weight_only, x, randn(48, 288, dtype=E4M3), scale(1, 3), None),
         "MX": (v1, *block_call(1, SIZE, MX, "pairs"), None, None, FP16),

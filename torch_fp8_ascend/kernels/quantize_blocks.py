@@ -27,9 +27,13 @@ from torch_fp8_ascend.scaling.sizes import cdiv, needs_long_offsets
 # fmt: off
 @triton.jit
 def _tile(
-    tile: tl.tensor, height: tl.tensor, K: tl.tensor, HEIGHT: tl.constexpr, BLOCK_K: tl.constexpr
+    tile: tl.tensor, height: tl.tensor, K: tl.tensor, blocks: tl.tensor,
+    ROWS: tl.constexpr, BLOCK_K: tl.constexpr, RECIPE: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """A tile's first row, the end of its matrix in a stack, and its first k."""
+    HEIGHT: tl.constexpr = 128 if RECIPE == "128x128" else ROWS
+    if RECIPE == "1x32":  # K = 1 is a constant, and Ascend cannot reshape a load of one column
+        K = blocks * 32
     across, down = tl.cdiv(K, BLOCK_K), tl.cdiv(height, HEIGHT)
     band = tile // across
     first = band // down * height
@@ -55,7 +59,7 @@ def quantize_blocks_kernel(
 ) -> None:
     await_inputs(OVERLAP)
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
-        m0, M, k0 = _tile(tile, height, K, 128 if RECIPE == "128x128" else ROWS, BLOCK_K)
+        m0, M, k0 = _tile(tile, height, K, blocks, ROWS, BLOCK_K, RECIPE)
         m, k = row_numbers(m0, ROWS, LONG_OFFSETS), k0 + tl.arange(0, BLOCK_K)
         values = load_rows(x, m, k, M, K, stride)
         if RECIPE == "128x128":  # where a chip cannot hold a whole block, the rest is read twice
@@ -93,7 +97,7 @@ def dequantize_blocks_kernel(
 ) -> None:
     await_inputs(OVERLAP)
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
-        m0, M, k0 = _tile(tile, height, K, 128 if RECIPE == "128x128" else ROWS, BLOCK_K)
+        m0, M, k0 = _tile(tile, height, K, blocks, ROWS, BLOCK_K, RECIPE)
         k = k0 + tl.arange(0, BLOCK_K)
         for below in range(0, 128 if RECIPE == "128x128" else ROWS, ROWS):
             m = row_numbers(m0 + below, ROWS, LONG_OFFSETS)

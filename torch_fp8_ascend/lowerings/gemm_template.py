@@ -1,7 +1,6 @@
 """The GEMM as an Inductor template: the eager kernel's main loop around Inductor's store."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -77,10 +76,7 @@ def _macros(
 ) -> dict[str, str]:
     macros = {}
     if isinstance(sources.a, Expr):
-        k = sympy.sympify(sources.b.get_size()[1])
-        width = min(
-            unit.scan_block // rows, next_power_of_2(max(int(k), 32)) if k.is_number else math.inf
-        )
+        width = _scan_width(sympy.sympify(sources.b.get_size()[1]), rows, unit)
         block = Block(
             "rows", "M", str(rows), str(width), divide_by_fma=unit.divide_by_fma, as_bytes=as_bytes
         )
@@ -112,6 +108,16 @@ def _macros(
         "load_scales": f"{side_a.take()}\n{side_b.take()}".strip(),
         "apply_scales": " * ".join(["acc = acc", *factors]),
     }
+
+
+def _scan_width(k: sympy.Expr, rows: int, unit: VectorUnit) -> int:
+    """The stretch of K that each step of A's reductions takes."""
+    widest = unit.scan_block // rows
+    if not k.is_number:
+        return widest
+    if rows == 1 and unit.lone_row_needs_loop:
+        return min(widest, next_power_of_2(max(int(k), 2)) // 2)
+    return min(widest, next_power_of_2(max(int(k), 32)))
 
 
 def _stages(config: GemmConfig, inputs: Mapping[str, ir.IRNode]) -> int:

@@ -71,7 +71,12 @@ def _tiles(needs: Needs) -> list[Tile]:
 
 def ascend_950(cube_cores: int) -> Target:
     vector = VectorUnit(
-        programs=2 * cube_cores, block=8192, longest_row=8192, scan_block=2048, full_blocks=3
+        programs=2 * cube_cores,
+        block=8192,
+        longest_row=8192,
+        scan_block=2048,
+        full_blocks=3,
+        lone_row_needs_loop=True,
     )
     # The compiler picks the cube routine from A's type alone, and reads B's bytes as that type.
     return Target(
@@ -83,4 +88,5 @@ def ascend_950(cube_cores: int) -> Target:
         scaled_dot=True,
         vendor_gemm=True,
         self_check=True,
+        largest_split_tile=16 * 128,
     )

@@ -15,6 +15,8 @@ def tiles(needs: Needs) -> list[Tile]:
     shapes = [(m, n) for m, n in _SHAPES if m == DECODE_ROWS or not needs.prologue_rows]
     if needs.epilogue or needs.span or needs.out_bytes == 1:
         shapes = [(m, n) for m, n in shapes if m * n <= 64 * 64]
+    if needs.b_is_1x128:  # where its scales are gathered, spreading them down 64x64 overflows UB
+        shapes = [(64, 32) if shape == (64, 64) else shape for shape in shapes]
     if needs.span == 32:
         shapes = [(16, 64)]
     if needs.span and needs.out_bytes == 1:  # grouped, encoding the result overflows UB at 16x64
@@ -31,5 +33,12 @@ def ascend_910b(cube_cores: int) -> Target:
         programs=2 * cube_cores, block=2048, longest_row=2048, scan_block=1024, full_blocks=3
     )
     return Target(
-        "Ascend 910B", cube_cores, tiles, vector, mixed_dot=False, fp8="bytes", self_check=True
+        "Ascend 910B",
+        cube_cores,
+        tiles,
+        vector,
+        mixed_dot=False,
+        fp8="bytes",
+        self_check=True,
+        largest_split_tile=16 * 128,
     )

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from torch_fp8_ascend.kernels.config import Access, GemmConfig, Multiply, Overlap, Tile
 from torch_fp8_ascend.scaling.describe import Gemm
 from torch_fp8_ascend.scaling.formats import FP4, FP8_DTYPES
+from torch_fp8_ascend.scaling.recipes import Recipe
 from torch_fp8_ascend.scaling.sizes import cdiv, round_up
 from torch_fp8_ascend.targets.target import DECODE_ROWS, Needs, Target
 
@@ -62,6 +63,7 @@ def _needs(target: Target, gemm: Gemm, memory: Memory, epilogue: bool) -> Needs:
         prologue_rows=prologue_rows(gemm.m) if memory.a_computed else 0,
         span=gemm.span,
         scales_k_contiguous=memory.scales_k_contiguous,
+        b_is_1x128=gemm.b.recipe is Recipe.BLOCK_1X128,
         dot_scaled=target.scaled_dot
         and suits_dot_scaled
         and memory.scales_k_contiguous
@@ -131,11 +133,11 @@ def _tile_count(tile: Tile, gemm: Gemm) -> int:
     return count * tile.count(gemm.m, gemm.n)
 
 
-def _splits(tile: Tile, needs: Needs, gemm: Gemm, cores: int) -> int:
+def _splits(tile: Tile, needs: Needs, gemm: Gemm, target: Target) -> int:
     """Shares out each sum over K, where a decode GEMM has too few tiles to fill the chip."""
-    if gemm.groups or gemm.m > DECODE_ROWS:
+    if gemm.groups or gemm.m > DECODE_ROWS or tile.area > target.largest_split_tile:
         return 1
-    tiles = tile.count(gemm.m, gemm.n)
+    tiles, cores = tile.count(gemm.m, gemm.n), target.cores
     # Decoding bytes, or scaling each step, is slower than memory, so there every free slot helps.
     free = cores * len(tile.cost) // tiles
     if needs.span and gemm.k >= _SHORTEST_SPLIT_SUM:
@@ -159,7 +161,7 @@ def _config(target: Target, tile: Tile, needs: Needs, gemm: Gemm, memory: Memory
     if not (memory.out_aligned and needs.out_bytes == 2):
         # Pointers to store through take the last registers that a tile in halves has for a tail.
         tile = replace(tile, stores_tiles=False, tails=tile.tails if tile.halves == 1 else ())
-    splits = _splits(tile, needs, gemm, target.cores)
+    splits = _splits(tile, needs, gemm, target)
     if gemm.groups or splits > 1:
         tile = replace(tile, spread=False)
     multiply: Multiply = "dot_scaled" if needs.dot_scaled else "widened" if needs.widen else "fp8"

@@ -22,6 +22,7 @@ class Needs:
     prologue_rows: int = 0  # the rows of A that it computes for itself: 1 or DECODE_ROWS
     span: int = 0  # the stretch of K under one scale, if scales change along K
     scales_k_contiguous: bool = False
+    b_is_1x128: bool = False
     dot_scaled: bool = False
     k_parts: int = 1
     as_bytes: bool = False
@@ -43,6 +44,8 @@ class VectorUnit:
     # Where each block that a kernel holds takes buffer space: how many of full size fit.
     full_blocks: int | None = None
     divide_by_fma: bool = False  # it has no divider
+    # In a GEMM, its compiler crashes on the amax of one row unless that takes two steps or more.
+    lone_row_needs_loop: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +63,7 @@ class Target:
     descriptors: bool = False
     overlaps_launches: bool = False
     cache_bytes: float = math.inf  # of L2, where tiles are known to suffer past it
+    largest_split_tile: float = math.inf  # in elements, where all its parts are held to be added
     # Where the matrix unit sums in less than fp32: the products between moves into fp32.
     promote_every: int | None = None
     # K, times the operations on each element, up to which every program of a decode GEMM
