@@ -43,6 +43,7 @@ FLAGS_950 = (
     "--enable-print-memory-allocated-size",
 )
 FLAGS = FLAGS_950 if IS_950 else FLAGS_910B
+HUNG_SECONDS = 300  # the compiler can deadlock in its own crash handler
 # Inductor's own imports need CANN. These are the names that its kernels use. `libdevice` works
 # only in a kernel that takes it from torch_npu.
 INDUCTOR_PRELUDE = """
@@ -119,9 +120,8 @@ def back_end(linalg, folder, *flags):
     (folder / "kernel.mlir").write_text(linalg)
     command = [BISHENG, "kernel.mlir", f"--target={CHIP}", *FLAGS, *flags]
     # It always exits with an error, for want of the last stage.
-    run = subprocess.run(
-        [*command, "--save-temps=.", "-o", "kernel"], cwd=folder, capture_output=True, text=True
-    )
+    command += "--save-temps=.", "-o", "kernel"
+    run = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=HUNG_SECONDS)
     planned = folder / "module.hivm.opt.mlir"
     return planned.read_text() if planned.exists() else None, run.stdout + run.stderr
 
@@ -154,7 +154,7 @@ def compile_job(job, folder):
     if retried:
         hivm, log = back_end(linalg, folder)
     if hivm is None:
-        return {"error": errors_in(log) or log}
+        return {"error": errors_in(log) or ("the compiler crashed" if "Stack dump" in log else log)}
     return {
         "ub": max(map(int, re.findall(r"UB size = (\d+) bits", log)), default=0) // 8
         or peak_bytes(hivm, "ub"),
@@ -174,7 +174,7 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as name:
             try:
                 result = compile_job(json.loads(line), Path(name))
-            except (triton.CompilationError, RuntimeError, subprocess.CalledProcessError) as error:
+            except (triton.CompilationError, RuntimeError, subprocess.SubprocessError) as error:
                 log = (getattr(error, "stderr", None) or b"").decode()
                 while error.__cause__:
                     error = error.__cause__

@@ -1,6 +1,7 @@
 """Random calls over recipes, types, strides and offsets agree with float64."""
 
 import functools
+import itertools
 import random
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -46,20 +47,27 @@ _BANDS = {
 
 def parts(counts: Counts) -> list[Part]:
     """Each is one variant. The first 128 hold every recipe in every form."""
-    kinds: list[_Kind] = [
-        functools.partial(_gemms, scheme, form)
-        for scheme in _SCHEMES
-        for form in ("mm", "out", *GROUPED)
-        if not (scheme.fp4 and form == "k")
-    ]
-    kinds += [functools.partial(_gemms, x, "gemv") for x in _WHOLE_K]
-    kinds += [functools.partial(_conversions, *kind) for kind in conversions.KINDS]
-    kinds += [functools.partial(_gemms, x, "mm", band="large") for x in _SCHEMES[:6]]
-    kinds += [functools.partial(_gemms, x, "mm", band="long") for x in _SCHEMES[:5]]
     each, rest = divmod(counts.calls, counts.variants)
+    indices = range(min(counts.variants, counts.calls))
     return [
-        functools.partial(_check, kinds[index % len(kinds)], each + (index < rest))
-        for index in range(min(counts.variants, counts.calls))
+        functools.partial(_check, kind, each + (index < rest))
+        for index, kind in zip(indices, itertools.cycle(kinds()))
+    ]
+
+
+def kinds() -> list[_Kind]:
+    forms: tuple[Form, ...] = ("mm", "out", *GROUPED)
+    return [
+        *(
+            functools.partial(_gemms, scheme, form)
+            for scheme in _SCHEMES
+            for form in forms
+            if not (scheme.fp4 and form == "k")
+        ),
+        *(functools.partial(_gemms, x, "gemv") for x in _WHOLE_K),
+        *(functools.partial(_conversions, *kind) for kind in conversions.KINDS),
+        *(functools.partial(_gemms, x, "mm", band="large") for x in _SCHEMES[:6]),
+        *(functools.partial(_gemms, x, "mm", band="long") for x in _SCHEMES[:5]),
     ]
 
 
