@@ -117,6 +117,14 @@ def test_only_a_long_decode_sum_on_an_idle_chip_is_split():
             assert plan(target, m, n, k).splits == 1
 
 
+def test_ascend_splits_only_tiles_whose_parts_fit_on_chip():
+    operands = Operand(E4M3, 1, Grid(Recipe.ROWWISE)), Operand(E4M3, 0, Grid(Recipe.ROWWISE))
+    gemm = Gemm(16, 256, 16384, *operands, BF16, True)
+    configs = candidates(ASCEND, gemm, Memory(True, True, True), epilogue=False)
+    assert {(x.tile.m, x.tile.n) for x in configs if x.splits > 1} == {(16, 64), (16, 128)}
+    assert any(x.tile.m == 64 for x in configs)
+
+
 def test_descriptors_need_alignment():
     assert plan(HOPPER, 64).access_b == "descriptor"
     assert plan(HOPPER, 64, aligned=False).access_b == "k_contiguous"
