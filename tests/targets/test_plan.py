@@ -111,8 +111,9 @@ def test_hopper_promotes_unless_allowed_not_to():
 
 def test_only_a_long_decode_sum_on_an_idle_chip_is_split():
     for target in (ASCEND, HOPPER):
-        config = plan(target, 16, n=256, k=16384)
-        assert 1 < config.splits <= target.cores // config.tile.count(16, 256)
+        for n in (1, 16, 48, 256):
+            config = plan(target, 16, n, k=16384)
+            assert 1 < config.splits <= target.cores // config.tile.count(16, n)
         for m, n, k in ((17, 256, 16384), (16, 16384, 16384), (16, 256, 4096)):
             assert plan(target, m, n, k).splits == 1
 

@@ -135,7 +135,7 @@ def _tile_count(tile: Tile, gemm: Gemm) -> int:
 
 def _splits(tile: Tile, needs: Needs, gemm: Gemm, target: Target) -> int:
     """Shares out each sum over K, where a decode GEMM has too few tiles to fill the chip."""
-    if gemm.groups or gemm.m > DECODE_ROWS or tile.area > target.largest_split_tile:
+    if gemm.groups or gemm.m > DECODE_ROWS:
         return 1
     tiles, cores = tile.count(gemm.m, gemm.n), target.cores
     # Decoding bytes, or scaling each step, is slower than memory, so there every free slot helps.
@@ -164,6 +164,8 @@ def _config(target: Target, tile: Tile, needs: Needs, gemm: Gemm, memory: Memory
     splits = _splits(tile, needs, gemm, target)
     if gemm.groups or splits > 1:
         tile = replace(tile, spread=False)
+    if tile.area > target.largest_split_tile:
+        splits = 1  # it stays unspread, or it would rank above the small tiles that are split
     multiply: Multiply = "dot_scaled" if needs.dot_scaled else "widened" if needs.widen else "fp8"
     # A large kernel that starts early takes its cores in the order that they free up.
     overlap: Overlap = "both" if tile.m <= DECODE_ROWS else "previous"
