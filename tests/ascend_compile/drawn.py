@@ -75,6 +75,8 @@ def draw_layer(rng):
         "SiLU": lambda x, gain: recipes.silu_and_multiply(x),
     }
     consumers = epilogues.FUSED | {"nothing": lambda y, x: y, "GELU": lambda y, x: F.gelu(y)}
+    if "910" in torch.npu.get_device_name():
+        del consumers["requantise"]  # there, a user's own cast to FP8 fails with or without us
     m, n = rng.choice([1, 1, 4, 16, 20, 128, 300]), rng.choice([1, 40, 48, 256, 2560])
     before = rng.choice(list(producers))
     after = rng.choice([name for name in consumers if m % 4 == 0 or name != "3-D residual"])
