@@ -68,6 +68,12 @@ def compiled_jobs():
     for name in ("rowwise", "1x128 by 128x128"):
         call = calls[name][1:], epilogues.operands(*SIZE[:2])
         yield at_largest_tile(f"template {name} + as much as fits", False, fullest, *call)
+    wide = (
+        (*block_call(1, (20, 48, 384), DEEPSEEK), randn(48), None, FP32),
+        epilogues.operands(20, 48),
+    )
+    masks = gemm_then(epilogues.FUSED["conditions"])
+    yield at_largest_tile("template 128-block + conditions", False, masks, *wide, dynamic=True)
     for m, k in ((1, 4096), (16, 256), (17, 4096)):
         n = 2560 if m == 16 else 48
         weights = randn(n, k, dtype=E4M3), scale(1, n)

@@ -17,6 +17,8 @@ def tiles(needs: Needs) -> list[Tile]:
         shapes = [(m, n) for m, n in shapes if m * n <= 64 * 64]
     if needs.b_is_1x128:  # where its scales are gathered, spreading them down 64x64 overflows UB
         shapes = [(64, 32) if shape == (64, 64) else shape for shape in shapes]
+    if needs.span and needs.epilogue:  # its temporaries fill UB at 16x128, and overflow it at 64x64
+        shapes = [(16, 64)] if needs.prologue_rows else [(16, 64), (64, 32)]
     if needs.span == 32:
         shapes = [(16, 64)]
     if needs.span and needs.out_bytes == 1:  # grouped, encoding the result overflows UB at 16x64
