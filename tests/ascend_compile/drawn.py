@@ -32,6 +32,8 @@ def jobs_of(name, rng, function, *args):
     with (
         choosing(rng.randrange(420)),
         mock.patch("npu_double.kernels.exact_run"),
+        # A 910B refuses a cast that is left to Inductor. Our kernels meet the real compiler.
+        mock.patch("npu_double.kernels.faults", set()),
         torch._inductor.config.patch(force_disable_caches=True),
     ):
         function(*args)
