@@ -5,39 +5,31 @@ import os
 import random
 from unittest import mock
 
-import npu_double
 import torch
 import torch.nn.functional as F
 
 from tests import epilogues, recipes
 from tests.ascend_compile.capture import job_for
-from tests.ascend_compile.launching import choosing
+from tests.ascend_compile.launching import choosing, is_inductors_own, launches_of
 from tests.inputs import BF16, E4M3, E5M2, FP16, FP32, randn, scale
 from torch_fp8_ascend.cli.stress import random_calls
 from torch_fp8_ascend.cli.stress.case import Counts, Run, only
 from torch_fp8_ascend.cli.stress.gemms import Gemms
-from torch_fp8_ascend.ops import repeats
 
 SEED = int(os.environ.get("SEED", 0))
 CALLS, GRAPHS = 400, 100
 NPU, WIDE = torch.device("npu", 0), (BF16, FP16, FP32)
-INDUCTORS_OWN = ("triton_poi", "triton_per", "triton_red")
 
 
 def jobs_of(name, rng, function, *args):
     """The kernels are not run: only what they are launched with matters."""
-    npu_double.launches.clear()
-    repeats.known.clear()
-    torch._dynamo.reset()
     with (
         choosing(rng.randrange(420)),
         mock.patch("npu_double.kernels.exact_run"),
         # A 910B refuses a cast that is left to Inductor. Our kernels meet the real compiler.
         mock.patch("npu_double.kernels.faults", set()),
-        torch._inductor.config.patch(force_disable_caches=True),
     ):
-        function(*args)
-    ours = [x for x in npu_double.launches if not x.kernel.__name__.startswith(INDUCTORS_OWN)]
+        ours = [x for x in launches_of(function, *args) if not is_inductors_own(x)]
     return [job_for(launch, f"{launch.kernel.__name__} in {name}") for launch in ours]
 
 

@@ -35,14 +35,24 @@ def choosing(index):
         yield offered
 
 
-def launch_at_tile(index, function, *args, compile=None):
-    """The first kernel that a call launches, and the tiles that it could have taken."""
+def launches_of(function, *args, compile=None):
+    """What a call launches when nothing is remembered from an earlier one."""
     npu_double.launches.clear()
     repeats.known.clear()
     torch._dynamo.reset()
-    with choosing(index) as offered, torch._inductor.config.patch(force_disable_caches=True):
+    with torch._inductor.config.patch(force_disable_caches=True):
         (function if compile is None else torch.compile(function, fullgraph=True, **compile))(*args)
-    return npu_double.launches[0], offered
+    return list(npu_double.launches)
+
+
+def is_inductors_own(launch):
+    return launch.kernel.__name__.startswith(("triton_poi", "triton_per", "triton_red"))
+
+
+def launch_at_tile(index, function, *args, compile=None):
+    """The first kernel that a call launches, and the tiles that it could have taken."""
+    with choosing(index) as offered:
+        return launches_of(function, *args, compile=compile)[0], offered
 
 
 def sizes_that_take(tile, offered):
@@ -69,8 +79,9 @@ def at_every_tile(name, native, function, *args, **options):
 def launches_at_every_tile(name, function, *args):
     """For an eager call that may take several kernels."""
     for index, tile in enumerate(launch_at_tile(0, function, *args)[1]):
-        launch_at_tile(index, function, *args)
-        for launch in npu_double.launches:
+        with choosing(index):
+            launches = launches_of(function, *args)
+        for launch in launches:
             yield job_for(launch, f"{name}, {tile}, {launch.kernel.__name__}")
 
 
@@ -80,12 +91,7 @@ def at_largest_tile(name, native, function, *args, **options):
 
 
 def every_launch(name, function, *args, compile=None, native=False):
-    npu_double.launches.clear()
-    torch._dynamo.reset()
-    with torch._inductor.config.patch(force_disable_caches=True):
-        (function if compile is None else torch.compile(function, fullgraph=True, **compile))(*args)
-    ours = list(npu_double.launches)
-    inductors = ("triton_poi", "triton_per", "triton_red")
-    assert not any(x.kernel.__name__.startswith(inductors) for x in ours), f"{name} is not fused"
+    ours = launches_of(function, *args, compile=compile)
+    assert not any(map(is_inductors_own, ours)), f"{name} is not fused"
     for number, launch in enumerate(ours, 1):
         yield job_for(launch, f"{name} ({number} of {len(ours)})", native and number == 1)

@@ -20,10 +20,14 @@ pytestmark = pytest.mark.host
 ASCEND, HOPPER = ascend_950(36), hopper(132)
 
 
-def plan(target, m, n=4096, k=4096, b_dtype=E4M3, out_dtype=BF16, fast=True, aligned=True):
+def plans(target, m, n=4096, k=4096, b_dtype=E4M3, out_dtype=BF16, fast=True, aligned=True):
     operands = Operand(E4M3, 1, Grid(Recipe.ROWWISE)), Operand(b_dtype, 0, Grid(Recipe.ROWWISE))
     gemm, memory = Gemm(m, n, k, *operands, out_dtype, fast), Memory(True, True, aligned)
-    return candidates(target, gemm, memory, epilogue=False)[0]
+    return candidates(target, gemm, memory, epilogue=False)
+
+
+def plan(*args, **options):
+    return plans(*args, **options)[0]
 
 
 def tiles(target, **options):
@@ -119,9 +123,7 @@ def test_only_a_long_decode_sum_on_an_idle_chip_is_split():
 
 
 def test_ascend_splits_only_tiles_whose_parts_fit_on_chip():
-    operands = Operand(E4M3, 1, Grid(Recipe.ROWWISE)), Operand(E4M3, 0, Grid(Recipe.ROWWISE))
-    gemm = Gemm(16, 256, 16384, *operands, BF16, True)
-    configs = candidates(ASCEND, gemm, Memory(True, True, True), epilogue=False)
+    configs = plans(ASCEND, 16, n=256, k=16384)
     assert {(x.tile.m, x.tile.n) for x in configs if x.splits > 1} == {(16, 64), (16, 128)}
     assert any(x.tile.m == 64 for x in configs)
 

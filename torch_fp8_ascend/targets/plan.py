@@ -133,11 +133,11 @@ def _tile_count(tile: Tile, gemm: Gemm) -> int:
     return count * tile.count(gemm.m, gemm.n)
 
 
-def _splits(tile: Tile, needs: Needs, gemm: Gemm, target: Target) -> int:
+def _splits(tile: Tile, needs: Needs, gemm: Gemm, cores: int) -> int:
     """Shares out each sum over K, where a decode GEMM has too few tiles to fill the chip."""
     if gemm.groups or gemm.m > DECODE_ROWS:
         return 1
-    tiles, cores = tile.count(gemm.m, gemm.n), target.cores
+    tiles = tile.count(gemm.m, gemm.n)
     # Decoding bytes, or scaling each step, is slower than memory, so there every free slot helps.
     free = cores * len(tile.cost) // tiles
     if needs.span and gemm.k >= _SHORTEST_SPLIT_SUM:
@@ -161,7 +161,7 @@ def _config(target: Target, tile: Tile, needs: Needs, gemm: Gemm, memory: Memory
     if not (memory.out_aligned and needs.out_bytes == 2):
         # Pointers to store through take the last registers that a tile in halves has for a tail.
         tile = replace(tile, stores_tiles=False, tails=tile.tails if tile.halves == 1 else ())
-    splits = _splits(tile, needs, gemm, target)
+    splits = _splits(tile, needs, gemm, target.cores)
     if gemm.groups or splits > 1:
         tile = replace(tile, spread=False)
     if tile.area > target.largest_split_tile:
