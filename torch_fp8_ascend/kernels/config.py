@@ -47,6 +47,11 @@ class Tile:
     def area(self) -> int:
         return self.m * self.n
 
+    @property
+    def stored_block(self) -> tuple[int, int]:
+        """What one store through a descriptor takes."""
+        return self.m // self.halves, min(self.n, 128)
+
     def count(self, m: int, n: int) -> int:
         return cdiv(m, self.m) * cdiv(n, self.n)
 

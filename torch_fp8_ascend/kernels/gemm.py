@@ -34,6 +34,23 @@ from torch_fp8_ascend.scaling.describe import Gemm
 from torch_fp8_ascend.scaling.formats import FP8_MAX
 
 
+@triton.jit
+def _store_blocks(out_tiles: tl.tensor, m0: tl.tensor, n0: tl.tensor, result: tl.tensor) -> None:
+    """A store passes through shared memory, where the operands may leave room for half a tile."""
+    ROWS: tl.constexpr = out_tiles.block_shape[0]
+    COLUMNS: tl.constexpr = out_tiles.block_shape[1]
+    if result.shape[0] > ROWS:
+        top, bottom = result.reshape(2, ROWS, COLUMNS).permute(1, 2, 0).split()
+        out_tiles.store([m0, n0], top)
+        out_tiles.store([m0 + ROWS, n0], bottom)
+    elif result.shape[1] > COLUMNS:
+        left, right = result.reshape(ROWS, 2, COLUMNS).permute(0, 2, 1).split()
+        out_tiles.store([m0, n0], left)
+        out_tiles.store([m0, n0 + COLUMNS], right)
+    else:
+        out_tiles.store([m0, n0], result)
+
+
 # fmt: off
 @triton.jit
 def _write_tile(
@@ -70,12 +87,8 @@ def _write_tile(
     if out_tiles is None:
         mask = (m[:, None] < M) & (n[None, :] < N)
         tl.store(out + m[:, None] * stride_out + n[None, :], result, mask)
-    elif HALVES == 1:
-        out_tiles.store([m0, n0], result)
-    else:  # two programs share a core, with shared memory left for half a tile each
-        top, bottom = result.reshape(2, BLOCK_M // 2, BLOCK_N).permute(1, 2, 0).split()
-        out_tiles.store([m0, n0], top)
-        out_tiles.store([m0 + BLOCK_M // 2, n0], bottom)
+    else:
+        _store_blocks(out_tiles, m0, n0, result)
 
 
 # M is the token count: specialising on it would compile again as batches change.
@@ -170,13 +183,12 @@ def gemm_launches(
     limit, out = FP8_MAX.get(out.dtype), as_stored(out, config.multiply == "bytes")
     finish = {"bias": inputs.bias, "scale_result": inputs.scale_result, "SATURATE_AT": limit}
     sums = out if splits == 1 else out.new_empty((splits * gemm.m, gemm.n), dtype=torch.float32)
-    stored_rows = tile.m // tile.halves
     product = Launch(
         scaled_mm_kernel,
         (min(config.max_programs, tile.most(gemm.m, gemm.n)), splits, 1),
         scratch=[sums] * (splits > 1),
         out=sums,
-        out_tiles=descriptor(sums, stored_rows, tile.n) if tile.stores_tiles else None,
+        out_tiles=descriptor(sums, *tile.stored_block) if tile.stores_tiles else None,
         M=gemm.m,
         N=gemm.n,
         K=gemm.k,
