@@ -105,12 +105,13 @@ if TARGET.descriptors:  # Ascend's tiles have no tails
 
     @each_tile(NEEDS, in_templates=True)
     def test_a_templates_tail_has_the_epilogue_too(monkeypatch, needs, tile, tail):
-        def layer(tensors, column, row):
-            return torch._scaled_mm(*tensors, None, None, FP32, not needs.promote) * column * row
+        def layer(tensors, column, batches):  # a row's batch is an index of the epilogue's own
+            y = torch._scaled_mm(*tensors, None, None, FP32, not needs.promote)
+            return (y * column).view(3, -1, n) * batches
 
         m, n = force(monkeypatch, needs, tile, tail)
         monkeypatch.setattr(layouts, "is_aligned", lambda x: True)  # on a CPU, Inductor never knows
-        arguments = gemm_inputs(m, n, 400), scale(m, 1), scale(n)
+        arguments = gemm_inputs(m, n, 400), scale(m, 1), scale(3, 1, n)
         with fp8.record() as notes, torch._inductor.config.patch(force_disable_caches=True):
             result, ran = run_compiled(layer, *arguments)
         assert (ran, notes[-1].tile) == (["template"], str(tile))

@@ -35,6 +35,12 @@ class _Kernel(TritonTemplateKernel):
             return lines
         return lines.replace("triton_meta={", "triton_meta={'launch_pdl': True, ", 1)
 
+    def set_subgraph_body(self, body_name: str) -> Any:
+        """Inductor writes a derived index once a kernel, but a tail's store needs its own."""
+        for tree in self.range_trees:
+            tree.cache_clear()
+        return super().set_subgraph_body(body_name)
+
     def size(self, name: str | None, index: int) -> str:
         """Also gives the sizes that the grid is made from, which no one tensor need have."""
         if name == "grid":
