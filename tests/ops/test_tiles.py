@@ -117,6 +117,33 @@ if TARGET.descriptors:  # Ascend's tiles have no tails
         assert (ran, notes[-1].tile) == (["template"], str(tile))
         assert_same_bits(result, layer(*arguments))
 
+    @pytest.mark.parametrize(
+        ("size", "weight", "fuses"),
+        [
+            ("128x256x128", "light", True),
+            ("128x256x128", "medium", False),
+            ("64x128x256", "medium", True),
+            ("64x128x256", "heavy", False),
+            ("64x64x256", "heavy", True),
+        ],
+    )
+    def test_an_epilogue_that_would_spill_runs_on_its_own(monkeypatch, size, weight, fuses):
+        def layer(tensors, gate, up):
+            y = torch._scaled_mm(*tensors, None, None, BF16, True)
+            light = y.sigmoid() * up
+            medium = light * gate.tanh()
+            heavy = medium, y.erf() * gate.exp()
+            return {"light": light, "medium": medium, "heavy": heavy}[weight]
+
+        tile = next(tile for tile in TARGET.tiles(PLAIN) if str(tile) == size)
+        m, n = force(monkeypatch, PLAIN, tile, None)
+        monkeypatch.setattr(layouts, "is_aligned", lambda x: True)
+        tensors, gate, up = gemm_inputs(m, n, 400), *randn(2, m, n, dtype=BF16)
+        with torch._inductor.config.patch(force_disable_caches=True):
+            results, ran = run_compiled(layer, tensors, gate, up)
+        assert ran == ["template"] + ["poi"] * (not fuses)
+        torch.testing.assert_close(results, layer(tensors, gate, up))
+
 
 @pytest.mark.parametrize("compile", [False, True])
 @pytest.mark.parametrize(("m", "n", "tiles"), [(5, 280, 7), (21, 100, 6)])

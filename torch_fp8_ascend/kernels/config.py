@@ -42,6 +42,8 @@ class Tile:
     tails: tuple["Tile", ...] = ()
     # Where a fused epilogue must fit in what the tile leaves: the bytes for each of its elements.
     epilogue_room: int | None = None
+    # Where a heavy epilogue would spill registers: the most that `lowerings.epilogues` may count.
+    epilogue_weight: int | None = None
 
     @property
     def area(self) -> int:

@@ -17,22 +17,26 @@ from torch._inductor.scheduler import BaseSchedulerNode, Scheduler
 from torch._inductor.utils import is_view, sympy_product
 from torch._inductor.virtualized import V
 
-# Ascend keeps the temporaries of these in registers. Others, such as sin, pow and random numbers,
-# take whole tiles of UB or do not compile. `make ascend-check` compiles each one listed.
-REGISTER_OPS = frozenset(
+_SIMPLE_OPS = frozenset(
     {"constant", "index_expr", "load", "output", "store", "to_dtype", "where"}
-    | {"abs", "add", "maximum", "minimum", "mul", "neg", "relu", "square", "sub", "truediv"}
-    | {"erf", "exp", "log", "log1p", "reciprocal", "rsqrt", "sigmoid", "sqrt", "tanh"}
+    | {"abs", "add", "maximum", "minimum", "mul", "neg", "relu", "square", "sub"}
     | {"eq", "ge", "gt", "le", "lt", "ne", "logical_and", "logical_not", "logical_or"}
     | {"bitwise_and", "bitwise_not", "bitwise_or"}
 )
+# Ascend keeps the temporaries of these in registers. Others, such as sin, pow and random numbers,
+# take whole tiles of UB or do not compile. `make ascend-check` compiles each one listed.
+REGISTER_OPS = _SIMPLE_OPS.union(
+    {"erf", "exp", "log", "log1p", "reciprocal", "rsqrt", "sigmoid", "sqrt", "tanh", "truediv"}
+)
 MAX_OPS = 96
+_WEIGHED_FUNCTIONS = 6  # a longer chain reuses their registers
 _BROADCAST_BYTES = 1  # ample for a scalar or a vector, which is not spread over the tile
 
 
 @dataclass(frozen=True)
 class _Room:
     bytes_per_element: int | None  # for the tiles that it loads and stores; None is no limit
+    weight: int | None  # as `_weight` counts it; None is no limit
     rows: sympy.Expr
     columns: sympy.Expr
 
@@ -50,10 +54,10 @@ def is_pointwise(op: torch._ops.OpOverload) -> bool:
     return torch.Tag.pointwise in op.tags or op is torch.ops.prims.convert_element_type.default
 
 
-def bound(output: ir.TensorBox, bytes_per_element: int | None) -> None:
+def bound(output: ir.TensorBox, bytes_per_element: int | None, weight: int | None = None) -> None:
     buffer: Any = ir.as_storage_and_layout(output, freeze=False)[0].data
     size = output.get_size()
-    buffer.fp8_ascend_room = _Room(bytes_per_element, size[0], size[-1])
+    buffer.fp8_ascend_room = _Room(bytes_per_element, weight, size[0], size[-1])
 
 
 def install() -> None:
@@ -73,6 +77,7 @@ def install() -> None:
             legal
             and room.bytes_per_element != 0
             and (_is_narrow(nodes) if room.bytes_per_element is None else _fits(nodes, room))
+            and (room.weight is None or _weight(nodes, room) <= room.weight)
         )
 
     Scheduler.can_fuse = can_fuse  # type: ignore[assignment]
@@ -82,6 +87,20 @@ def _is_narrow(nodes: Sequence[Any]) -> bool:
     """A large tile of 64-bit elements overflows Hopper's shared memory as it changes layout."""
     accesses = (dep for node in nodes[1:] for dep in node.read_writes.reads_and_writes())
     return all(V.graph.get_dtype(x.name).itemsize < 8 for x in accesses if isinstance(x, MemoryDep))
+
+
+def _weight(nodes: Sequence[Any], room: _Room) -> int:
+    """The bytes moved for an element, counted once more for each function or division."""
+    loads = [x for x in _loads(nodes) if all(_tile_strides(x, room) or ())]
+    names = [dep.name for dep in loads] + _stored(nodes)
+    functions = sum(
+        count
+        for node in nodes[1:]
+        for op, count in node._body.op_counts.items()
+        if op not in _SIMPLE_OPS
+    )
+    moved = sum(V.graph.get_dtype(name).itemsize for name in names)
+    return moved * (1 + min(functions, _WEIGHED_FUNCTIONS))
 
 
 def _fits(nodes: Sequence[Any], room: _Room) -> bool:
@@ -96,8 +115,7 @@ def _fits(nodes: Sequence[Any], room: _Room) -> bool:
     if any(_tile_strides(index, room) is None for index in indices):
         return False
 
-    produced = {name for node in nodes for name in node.get_buffer_names()}
-    reads = {dep for node in epilogue for dep in node.read_writes.reads if dep.name not in produced}
+    reads = _loads(nodes)
     writes = {dep for node in epilogue for dep in node.read_writes.writes}
     used = sum(V.graph.get_dtype(name).itemsize for name in _stored(nodes))
     for dep in reads | writes:
@@ -111,6 +129,13 @@ def _fits(nodes: Sequence[Any], room: _Room) -> bool:
         if dep in reads:
             used += V.graph.get_dtype(dep.name).itemsize if all(strides) else _BROADCAST_BYTES
     return used <= (room.bytes_per_element or 0)
+
+
+def _loads(nodes: Sequence[BaseSchedulerNode]) -> set[MemoryDep]:
+    """What the epilogue reads from memory."""
+    produced = {name for node in nodes for name in node.get_buffer_names()}
+    reads = (dep for node in nodes[1:] for dep in node.read_writes.reads)
+    return {dep for dep in reads if isinstance(dep, MemoryDep) and dep.name not in produced}
 
 
 def _stored(nodes: Sequence[BaseSchedulerNode]) -> list[str]:

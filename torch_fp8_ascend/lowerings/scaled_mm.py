@@ -83,8 +83,12 @@ def lower_gemm(
     out = render_gemm(gemm, sources, configs, layout, target.vector)
     # A tile chosen with no epilogue in mind takes none, not even an unrelated op of its size.
     rooms = [choice.tile.epilogue_room if request.epilogue else 0 for choice in configs]
-    epilogues.bound(out, min((room for room in rooms if room is not None), default=None))
+    epilogues.bound(out, _least(rooms), _least([x.tile.epilogue_weight for x in configs]))
     return out
+
+
+def _least(limits: list[int | None]) -> int | None:
+    return min((limit for limit in limits if limit is not None), default=None)
 
 
 def _lay_out(

@@ -96,9 +96,20 @@ _PROLOGUE = (Tile(16, 64, 128, cost=(1.0, 1.5), num_stages=3, swap=True, pointer
 # overlaps the GEMM's. At K = 4,096, even one row loses more than that inside the GEMM.
 _INLINE_QUANTIZE_LIMIT = 10_000
 
+# By the sums that each thread holds. Heavier epilogues spill up to 4.5 KB of a thread's registers,
+# and SiLU's backward pass then takes six times as long as it does unfused.
+_EPILOGUE_WEIGHTS = {64: 32, 128: 12}
+
 
 @functools.cache
 def _tiles(needs: Needs) -> tuple[Tile, ...]:
+    return tuple(
+        dataclasses.replace(x, epilogue_weight=_EPILOGUE_WEIGHTS.get(x.area // (32 * x.num_warps)))
+        for x in _table(needs)
+    )
+
+
+def _table(needs: Needs) -> tuple[Tile, ...]:
     tiles: tuple[Tile, ...]
     if needs.dot_scaled:
         return _IRREGULAR
