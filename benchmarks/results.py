@@ -2,7 +2,7 @@
 
 import csv
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
@@ -54,6 +54,13 @@ def read(path: Path) -> list[Result]:
     ]
 
 
+def _ratio(values: Sequence[float], summary: Callable[[Sequence[float]], float]) -> str:
+    if not values:
+        return "-"
+    ratio = summary(values)
+    return f"{ratio:.2f}x" if ratio >= 0.1 else f"{ratio:.2g}x"
+
+
 def table(results: Sequence[Result]) -> str:
     """Geometric means. Cases at the memory's limit are counted, and left out of the first two."""
     lines = [
@@ -67,10 +74,11 @@ def table(results: Sequence[Result]) -> str:
         against_bf16 = [x.bf16_us / x.ours_us for x in cases if x.bf16_us]
         peaks = [x.peak_memory for x in cases if x.peak_memory]
         cells = [
-            f"{statistics.geometric_mean(speeds):.2f}x | {min(speeds):.2f}x" if speeds else "- | -",
+            _ratio(speeds, statistics.geometric_mean),
+            _ratio(speeds, min),
             f"{len(cases)} | {limited}",
-            f"{statistics.geometric_mean(against_bf16):.2f}x" if against_bf16 else "-",
-            f"{max(peaks):.2f}x" if peaks else "-",
+            _ratio(against_bf16, statistics.geometric_mean),
+            _ratio(peaks, max),
         ]
         lines.append(f"| {work} | {' | '.join(cells)} |")
     return "\n".join(lines)
