@@ -91,6 +91,7 @@ def _is_narrow(nodes: Sequence[Any]) -> bool:
 
 def _weight(nodes: Sequence[Any], room: _Room) -> int:
     """The bytes moved for an element, counted once more for each function or division."""
+    # A broadcast is not counted. A gather has no strides, and counts as a whole tile.
     loads = [x for x in _loads(nodes) if all(_tile_strides(x, room) or ())]
     names = [dep.name for dep in loads] + _stored(nodes)
     functions = sum(
