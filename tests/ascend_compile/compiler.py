@@ -9,6 +9,7 @@ import gc
 import importlib
 import json
 import math
+import pkgutil
 import re
 import subprocess
 import sys
@@ -76,7 +77,8 @@ def specialised(kernel, job, backend):
     samples = [job["samples"].get(parameter.name, 2) for parameter in kernel.params]
     attributes = backend.get_attrs_descriptor(kernel.params, samples)
     ones = {kernel.params[index].name: 1 for index in attributes.get_constants()}
-    return ASTSource(kernel, job["signature"], job["constants"] | ones, attributes)
+    parts = {name: pkgutil.resolve_name(path) for name, path in job.get("parts", {}).items()}
+    return ASTSource(kernel, job["signature"], job["constants"] | parts | ones, attributes)
 
 
 def front_end(kernel, job):
@@ -91,8 +93,8 @@ def front_end(kernel, job):
         {
             "compile_on_910_95": True,
             "enable_select_analysis": True,
-            # This version's name for "simd_simt_template", the mode that Inductor compiles in.
-            "compile_mode": "simd" if job.get("module") else "unstructured_in_simt",
+            # Triton-Ascend 3.2.2's default, and what torch_npu asks for in a template.
+            "compile_mode": "unstructured_in_simt" if job.get("module") else "simd",
         }
         if IS_950
         else {}
