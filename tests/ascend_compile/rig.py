@@ -43,7 +43,7 @@ def compile_all(jobs, chip):
     jobs = list(dict(zip(keys, jobs, strict=True)).values())
     results = [None] * len(jobs)
     with ThreadPoolExecutor(WORKERS) as pool:
-        shares = pool.map(compile_share, [jobs[i::WORKERS] for i in range(WORKERS)])
+        shares = pool.map(compile_share, [jobs[i::WORKERS] for i in range(min(WORKERS, len(jobs)))])
         for i, share in enumerate(shares):
             results[i::WORKERS] = share
     by_key = dict(zip(dict.fromkeys(keys), results, strict=True))
@@ -72,7 +72,8 @@ def faults(job, result, chip):
     if any(a != b for a, b in result["dots"]):
         found.append("unwidened mixed dot")
     if job.get("native"):
-        if not any(name.startswith("mma_tile") and "float8" in name for name in result["routines"]):
+        products = [name for name in result["routines"] if name.startswith(("mma_tile", "mmadmx"))]
+        if not any("float8" in name for name in products):
             found.append("misses the native FP8 routine")
         if detours(result):
             found.append("an operand detours through UB")

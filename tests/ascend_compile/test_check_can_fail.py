@@ -3,7 +3,7 @@
 import pytest
 
 from tests.ascend_compile.check import check
-from tests.ascend_compile.rig import A910B
+from tests.ascend_compile.rig import A910B, A950, compile_all
 
 pytestmark = pytest.mark.host
 
@@ -60,3 +60,37 @@ def test_an_argument_of_1_is_compiled_as_a_constant(capsys):
 def test_the_910b_refuses_fp8(capsys):
     assert check([job()], A910B) == 1
     assert "does not compile" in capsys.readouterr().out
+
+
+MX_SOURCE = """
+@triton.jit
+def multiply(x, codes_x, w, codes_w):
+    return tl.dot_scaled(x, codes_x, "e4m3", w, codes_w, "{format_b}")
+
+@triton.jit
+def gemm(a, b, out, codes):
+    m, n, k, c = tl.arange(0, 32), tl.arange(0, 64), tl.arange(0, 128), tl.arange(0, 4)
+    x, w = tl.load(a + m[:, None] * 128 + k[None, :]), tl.load(b + k[:, None] * 64 + n[None, :])
+    codes_x = tl.load(codes + m[:, None] * 4 + c[None, :])
+    codes_w = tl.load(codes + 128 + n[:, None] * 4 + c[None, :])
+    tl.store(out + m[:, None] * 64 + n[None, :], multiply(x, codes_x, w, codes_w))
+"""
+
+
+def mx_job(format_b, b):
+    signature = {"a": "*fp8e4nv", "b": b, "out": "*fp32", "codes": "*u8"}
+    return job() | {"source": MX_SOURCE.format(format_b=format_b), "signature": signature}
+
+
+def test_dot_scaled_in_a_helper_is_judged_as_a_dot_is(capsys):
+    assert check([mx_job("e4m3", "*fp8e4nv"), mx_job("e5m2", "*fp8e5")]) == 1
+    same, mixed = capsys.readouterr().out.split("\nprobe")[1:]
+    assert "native FP8" in same and "FAIL" not in same
+    assert "unwidened mixed dot" in mixed
+
+
+def test_launch_options_reach_the_compiler():
+    given = {"num_warps": 4}, {"multibuffer": False}, {"multibufer": False}
+    double, single, misspelt = compile_all([job() | {"options": x} for x in given], A950)
+    assert double["l1"] == 2 * single["l1"]
+    assert "multibufer" in misspelt["error"]
