@@ -17,7 +17,7 @@ WORKERS ?= 2
 # The tests run in parallel processes, which threads would only slow.
 test-device test-double ascend-check: export OMP_NUM_THREADS = 1
 
-.PHONY: setup demo test format lint test-device test-double ascend-check npu-double bench
+.PHONY: setup demo test format lint test-device test-double ascend-check ascend-speed npu-double bench
 
 setup: $(RIGS)/python
 
@@ -86,6 +86,9 @@ test-double: $(RIGS)/clients npu-double
 
 ascend-check: npu-double $(RIGS)/ascend/.installed
 	$(PY) -m tests.ascend_compile.check
+
+ascend-speed: npu-double $(RIGS)/ascend/.installed
+	OMP_NUM_THREADS=1 $(PY) -m tests.ascend_speed $(if $(SHAPE),--shape $(SHAPE)) $(ARGS)
 
 bench: $(RIGS)/clients
 	$(PY) -m benchmarks

@@ -1,0 +1,78 @@
+"""The calls that are bounded, through the public API. Each gives a function and its arguments.
+
+No kernel runs, so only shapes, strides and group offsets mean anything.
+"""
+
+import torch
+from torch.nn.functional import ScalingType, SwizzleType
+
+import torch_fp8_ascend as fp8
+
+BF16, E4M3, E5M2 = torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2
+GROUPS = 2  # with more, reading the weights from HBM would limit M = 1,100, and hide the kernel
+
+
+def _empty(*shape, dtype=BF16):
+    return torch.empty(shape, dtype=dtype, device="npu")
+
+
+def _narrow(*shape, dtype=E4M3):
+    return _empty(*shape, dtype=torch.uint8).view(dtype)
+
+
+def _operands(m, n, k, recipe, dtype_a=E4M3):
+    a, scale_a = fp8.quantize(_empty(m, k), "1x128" if recipe == "128x128" else recipe, dtype_a)
+    w, scale_w = fp8.quantize(_empty(n, k), recipe)
+    return a, w.t(), scale_a, scale_w.transpose(0, 1)
+
+
+def quantized(m, n, k, recipe):
+    return torch._scaled_mm, (*_operands(m, n, k, recipe), None, None, BF16)
+
+
+def fast_accum(m, n, k, recipe):
+    return torch._scaled_mm, (*_operands(m, n, k, recipe), None, None, BF16, True)
+
+
+def mixed(m, n, k, _):
+    return torch._scaled_mm, (*_operands(m, n, k, "rowwise", E5M2), None, None, BF16)
+
+
+def grouped(m, n, k, _):
+    """The groups are as even as whole tiles of 128 rows allow, and the last takes the rest."""
+    ends = [m * group // GROUPS // 128 * 128 for group in range(1, GROUPS)] + [m]
+    offsets = torch.tensor(ends, dtype=torch.int32).to("npu")
+    scales = _empty(m, dtype=torch.float32), _empty(GROUPS, n, dtype=torch.float32)
+    operands = _narrow(m, k), _narrow(GROUPS, n, k).mT
+    return torch._scaled_grouped_mm, (*operands, *scales, offsets, None, None, BF16)
+
+
+def mx(m, n, k, layout):
+    if layout == "pairs":
+        return quantized(m, n, k, "1x32")
+
+    def scaling(rows):
+        shape, swizzle = (rows, -(-k // 32)), []
+        if layout == "swizzled":
+            shape = (-(-rows // 128) * 128 * -(-k // 128) * 4,)
+            swizzle = [SwizzleType.SWIZZLE_32_4_4.value]
+        scale = _narrow(*shape, dtype=torch.float8_e8m0fnu)
+        return [scale], [ScalingType.BlockWise1x32.value], swizzle
+
+    operands = _narrow(m, k), _narrow(n, k).t()
+    return torch._scaled_mm_v2, (*operands, *scaling(m), *scaling(n), None, BF16)
+
+
+def mx_native(m, n, k, _):
+    """The weight lies as (K, N), which is the order that the cube's MX routine reads."""
+    a, _, *scales = _operands(m, n, k, "1x32")
+    return torch._scaled_mm, (a, _narrow(k, n), *scales, None, None, BF16)
+
+
+def weight_only(m, n, k, recipe):
+    weight = fp8.quantize(_empty(n, k), recipe)
+    return torch.ops.fp8_ascend.weight_only_linear, (_empty(m, k), *weight, None)
+
+
+def quantize(m, n, k, recipe):
+    return fp8.quantize, (_empty(m, k), recipe)

@@ -1,0 +1,104 @@
+"""Saves what some works launch. Runs on the double: collect.py OUTPUT CHIP MxNxK WORK..."""
+
+import contextlib
+import dataclasses
+import gc
+import inspect
+import json
+import sys
+from pathlib import Path
+from unittest import mock
+
+import npu_double
+import torch
+from torch.utils._pytree import tree_leaves
+
+from tests.ascend_compile.capture import job_for
+from tests.ascend_speed import calls
+from tests.ascend_speed.works import WORKS
+
+# A table of integers this short, such as group offsets, may steer a kernel.
+LONGEST_TABLE = 4096
+
+
+@contextlib.contextmanager
+def trusting(dot_scaled):
+    """Passes every path with no self-check. Nothing else here touches the package's internals."""
+    from torch_fp8_ascend import targets
+    from torch_fp8_ascend.ops import repeats
+
+    target = targets.target_for(torch.device("npu", 0))
+    scaled_dot = dot_scaled and target.scaled_dot
+    target = dataclasses.replace(target, self_check=False, scaled_dot=scaled_dot)
+    repeats.known.clear()
+    with mock.patch.object(targets, "target_for", lambda device: target):
+        yield
+
+
+def tensors_in(tree):
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def describe(launch, given, buffers):
+    """`given` holds the launch's arguments with their tensors, which the double's record lacks."""
+    job = job_for(launch, launch.kernel.__name__)
+    parameters = inspect.signature(launch.kernel).parameters
+    options = {name: value for name, value in given.items() if name not in parameters}
+    job["options"] = options | job.get("options", {})
+    arguments, views = {}, []
+    for name in job["signature"]:
+        value = given[name]
+        if isinstance(value, torch.Tensor):
+            address = value.data_ptr()
+            owner = next((x for x in buffers if address - x["address"] in range(x["bytes"])), None)
+            if owner is None:
+                buffers.append(owner := buffer_of(value, "scratch"))
+            views.append((buffers.index(owner), value.nbytes))
+            value = table_in(value, owner["role"])
+        arguments[name] = value
+    grid = [*launch.grid, 1, 1][:3]
+    return {"job": job, "arguments": arguments, "grid": grid, "views": views}
+
+
+def table_in(tensor, role):
+    """Scratch reads as zeros: a flag that an earlier launch raises for rare data stays down."""
+    if tensor.dtype not in (torch.int32, torch.int64) or tensor.numel() > LONGEST_TABLE:
+        return None
+    return tensor.flatten().tolist() if role == "input" else [0] * tensor.numel()
+
+
+def buffer_of(tensor, role):
+    return {"role": role, "address": tensor.data_ptr(), "bytes": tensor.nbytes}
+
+
+def collect(case, shape):
+    m, n, k = case.rows or shape[0], *shape[1:]
+    given = []  # holding the tensors stops one scratch buffer from taking another's address
+    with mock.patch("npu_double.kernels.exact_run", lambda _, **kwargs: given.append(kwargs)):
+        function, arguments = getattr(calls, case.call)(m, n, k, case.variant)
+        for record in (given, npu_double.launches, npu_double.vendor_ops):
+            record.clear()
+        result = function(*arguments)
+    vendor_ops = list(npu_double.vendor_ops)
+    buffers = [buffer_of(tensor, "input") for tensor in tensors_in(arguments)]
+    buffers += [buffer_of(tensor, "output") for tensor in tensors_in(result)]
+    launches = [describe(*pair, buffers) for pair in zip(npu_double.launches, given, strict=True)]
+    return {
+        "case": str(case),
+        "macs": m * n * k,
+        "buffers": [{"role": x["role"], "bytes": x["bytes"]} for x in buffers],
+        "launches": launches,
+        "vendor_ops": vendor_ops,
+    }
+
+
+if __name__ == "__main__":
+    gc.set_threshold(100_000)  # as in conftest.py
+    output, chip, shape, *names = sys.argv[1:]
+    found = []
+    for name in names:
+        work = WORKS[chip][name]
+        with trusting(work.dot_scaled):
+            sizes = [int(size) for size in shape.split("x")]
+            found += [{"work": name} | collect(case, sizes) for case in work.cases]
+    Path(output).write_text(json.dumps(found))
