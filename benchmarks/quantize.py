@@ -8,7 +8,7 @@ import torch
 import torch_fp8_ascend as fp8
 from benchmarks import results, timing
 from benchmarks.results import Result
-from torch_fp8_ascend.ops import plain_quantize
+from torch_fp8_ascend.reference import quantize as reference
 from torch_fp8_ascend.scaling.recipes import Recipe
 
 SHAPES = ((8192, 4096), (16384, 2560), (8192, 8192), (4096, 9728), (4096, 14336), (4096, 28672))
@@ -21,7 +21,7 @@ def check(x: torch.Tensor, recipe: str) -> None:
     """The last rows, unless the scale depends on them all."""
     rows = len(x) if recipe == "tensorwise" else 128
     data = fp8.quantize(x, recipe)[0]
-    right = plain_quantize.quantize(x[-rows:], Recipe(recipe), data.dtype)[0]
+    right = reference.quantize(x[-rows:], Recipe(recipe), data.dtype)[0]
     if not torch.equal(data[-rows:].view(torch.uint8), right.view(torch.uint8)):
         raise AssertionError(f"wrong {recipe} result for {tuple(x.shape)}")
 

@@ -11,7 +11,7 @@ import torch
 from benchmarks import race, results, timing
 from benchmarks.results import Result
 from benchmarks.shapes import LAYERS
-from torch_fp8_ascend.ops.layouts import moved
+from torch_fp8_ascend.testing.formats import values
 
 MS = (1, 16, 50, 128, 300, 512, 1000, 2048, 3000, 4096, 8192)
 MODES = list(itertools.product(("tensorwise", "rowwise"), ("fast", "exact")))
@@ -32,7 +32,7 @@ def random_fp8(rows: int, k: int) -> torch.Tensor:
 
 
 def on_host(tensor: torch.Tensor) -> torch.Tensor:
-    return moved(tensor, "cpu").double()
+    return torch.from_numpy(values(tensor))
 
 
 def check(result: torch.Tensor, a: torch.Tensor, w: torch.Tensor, *scales: torch.Tensor) -> None:

@@ -10,7 +10,7 @@ import torch
 import triton
 
 import torch_fp8_ascend as fp8
-from torch_fp8_ascend.cli import timing
+from torch_fp8_ascend.diagnostics import timing
 from torch_fp8_ascend.ops import overrides
 
 copies_to_rotate = timing.copies_to_rotate

@@ -1,12 +1,10 @@
 """torch.compile for the device under test, with Triton kernels even on the CPU."""
 
-import contextlib
-
 import torch
 
 from tests.devices import DEVICE, launches
-from torch_fp8_ascend.lowerings.interpreted import interpreted_inductor
-from torch_fp8_ascend.lowerings.launches import compile_and_list_launches
+from torch_fp8_ascend.diagnostics.launches import compile_and_list_launches
+from torch_fp8_ascend.patches import inductor_on
 
 
 def compiled(function, **options):
@@ -14,7 +12,7 @@ def compiled(function, **options):
     optimised = torch.compile(function, fullgraph=True, **options)
 
     def run(*args, **kwargs):
-        with interpreted_inductor() if DEVICE == "cpu" else contextlib.nullcontext():
+        with inductor_on(DEVICE):
             return optimised(*args, **kwargs)
 
     return run
@@ -36,6 +34,6 @@ def kinds(names):
 def count_launches(function, *args):
     """The result, and how many kernels it takes, vendor and library ones included."""
     torch._dynamo.reset()
-    with interpreted_inductor() if DEVICE == "cpu" else contextlib.nullcontext():
+    with inductor_on(DEVICE):
         result, names = compile_and_list_launches(function, *args)
     return result, len(names)

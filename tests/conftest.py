@@ -13,7 +13,7 @@ if DEVICE == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"
 
 import torch_fp8_ascend as fp8
-from torch_fp8_ascend.targets import trust
+from torch_fp8_ascend.runtime import verdicts
 
 if DEVICE == "cpu":
     from tests.quick_interpreter import make_quick
@@ -41,7 +41,7 @@ def no_timing_of_guards():
 @pytest.fixture(scope="session", autouse=True)
 def first_paths():
     """No fault may hide behind a fallback. The tests of the self-checks turn them on again."""
-    with mock.patch.object(trust, "verdict", lambda device, check: trust.PASSED):
+    with mock.patch.object(verdicts, "verdict", lambda device, check: verdicts.PASSED):
         yield
 
 

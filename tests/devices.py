@@ -23,7 +23,7 @@ def launches():
 
     def spy_on(launcher):
         method = "__call__" if INTERPRETED else "run"
-        is_direct = launcher.__name__ == "DirectRepeat"
+        is_direct = launcher.__name__ == "DirectReplay"
         method = "__call__" if is_direct else method
         stock = getattr(launcher, method)
 
@@ -41,10 +41,10 @@ def launches():
         from torch._inductor.runtime.triton_heuristics import CachingAutotuner
         from triton import JITFunction
 
-        from torch_fp8_ascend.kernels.direct_launch import DirectRepeat
+        from torch_fp8_ascend.backends.hopper.launcher import DirectReplay
 
         subclasses = [cls for cls in CachingAutotuner.__subclasses__() if "run" in vars(cls)]
-        launchers = [JITFunction, DirectRepeat, CachingAutotuner, *subclasses]
+        launchers = [JITFunction, DirectReplay, CachingAutotuner, *subclasses]
     with contextlib.ExitStack() as spies:
         for launcher in launchers:
             spies.enter_context(spy_on(launcher))
@@ -61,9 +61,9 @@ def refusal(function, *args, **kwargs):
 
 def set_target(monkeypatch, target=None, **changes):
     """For one test, the device poses as another chip, or as itself with some facts changed."""
-    from torch_fp8_ascend import targets
+    from torch_fp8_ascend import backends
 
-    target = target or targets.target_for(torch.empty(0, device=DEVICE).device)
+    target = target or backends.target_for(torch.empty(0, device=DEVICE).device)
     target = dataclasses.replace(target, **changes)
-    monkeypatch.setattr(targets, "target_for", lambda device: target)
+    monkeypatch.setattr(backends, "target_for", lambda device: target)
     return target

@@ -1,25 +1,55 @@
-"""Makes the tensors of a test. Scales are never 1, so a lost one shows."""
+"""Short ways to ask the call generator for a test's tensors, on the device under test."""
+
+import contextlib
+import contextvars
+import itertools
+import random
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from tests.devices import DEVICE
+from torch_fp8_ascend.testing import data
+from torch_fp8_ascend.testing.buffers import BARE, Style, copied, placed
+from torch_fp8_ascend.testing.formats import BF16, E4M3, E5M2, E8M0, FP4, FP16, FP32  # noqa: F401
+from torch_fp8_ascend.testing.gemms import Gemms
 
-E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
-BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 OUTPUTS = (FP32, FP16, BF16, E4M3, E5M2)
 PAIRS = ((E4M3, E4M3), (E4M3, E5M2), (E5M2, E4M3), (E5M2, E5M2))
-TENSORWISE, ROWWISE, BLOCK_1X32, BLOCK_1X128, BLOCK_128X128 = 0, 1, 3, 4, 5
+PAIRINGS = [(a, b) for a in ("1x128", "128x128") for b in ("1x128", "128x128")]
+MX, NV, DEEPSEEK = ("1x32", "1x32"), ("1x16", "1x16"), ("1x128", "128x128")
+TENSORWISE, ROWWISE = 0, 1
+# The bytes that a view leaves out are NaN.
+STYLES = {
+    "k_major": BARE,
+    "mn_major": Style("columns", "odd", guards=False),
+    "aligned_slice": Style("rows", "aligned"),
+    "odd_offset": Style("rows", "odd"),
+    "strided": Style("neither", "odd"),
+}
+LAYOUTS = (*STYLES, "expanded")
+
+_device = contextvars.ContextVar("device", default=DEVICE)
 
 
-def to_device(tensor):
-    """FP8 goes as bytes, since a 910B cannot copy it."""
-    return (
-        (tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor).to(DEVICE).view(tensor.dtype)
-    )
+@contextlib.contextmanager
+def made_on(device):
+    undo = _device.set(device)
+    yield
+    _device.reset(undo)
+
+
+def rng():
+    """It follows torch's seed, which each test sets."""
+    return random.Random(int(torch.randint(2**62, ())))
+
+
+def to_device(tree):
+    return tree_map_only(torch.Tensor, lambda x: copied(x, _device.get()), tree)
 
 
 def randn(*shape, dtype=FP32):
-    return to_device(torch.randn(shape).to(dtype))
+    return to_device(data.operand(dtype, shape, "normal", rng()))
 
 
 def full(shape, value, dtype=FP32):
@@ -27,30 +57,44 @@ def full(shape, value, dtype=FP32):
 
 
 def scale(*shape):
-    return (torch.rand(shape) * 0.5 + 0.125).to(DEVICE)
+    """Never 1, so that a lost one shows."""
+    return to_device(torch.rand(shape) * 0.5 + 0.125)
 
 
-# Each makes a (rows, K) matrix. The bytes that a view leaves out are NaN.
-def padded(rows, k, dtype, left, right):
-    whole = torch.full((rows, left + k + right), float("nan"))
-    whole[:, left : left + k] = torch.randn(rows, k)
-    return to_device(whole.to(dtype))[:, left : left + k]
+def matrix(layout, rows, k, dtype):
+    if layout == "expanded":
+        return randn(1, k, dtype=dtype).expand(rows, k)
+    return to_device(placed(data.operand(dtype, (rows, k), "normal", rng()), STYLES[layout], rng()))
 
 
-LAYOUTS = {
-    "k_contiguous": lambda rows, k, dtype: randn(rows, k, dtype=dtype),
-    "row_contiguous": lambda rows, k, dtype: padded(k, rows, dtype, 0, 3).t(),
-    "aligned_slice": lambda rows, k, dtype: padded(rows, k, dtype, 16, -k % 16),
-    "odd_offset": lambda rows, k, dtype: padded(rows, k, dtype, 3, 2),
-    "strided": lambda rows, k, dtype: randn(2 * rows, 3 * k, dtype=dtype)[::2, 1::3],
-    "expanded": lambda rows, k, dtype: randn(1, k, dtype=dtype).expand(rows, k),
-}
-
-
-def gemm_inputs(m, n, k, dtypes=(E4M3, E4M3), layouts=("k_contiguous", "k_contiguous")):
+def gemm_inputs(m, n, k, dtypes=(E4M3, E4M3), layouts=("k_major", "k_major")):
     """a, b and rowwise scales, as `torch._scaled_mm` takes them."""
-    a, w = LAYOUTS[layouts[0]](m, k, dtypes[0]), LAYOUTS[layouts[1]](n, k, dtypes[1])
+    a, w = map(matrix, layouts, (m, n), (k, k), dtypes)
     return a, w.t(), scale(m, 1), scale(1, n)
+
+
+def block_call(
+    version, size, recipes, layout="strided", dtypes=(E4M3, E4M3), data="k_major", reverse=False
+):
+    """The arguments of v1 or v2 up to the scales."""
+    styles = {"styles": (STYLES[data],) * 2, "style_rest": STYLES["mn_major"] if reverse else BARE}
+    gemms = Gemms(*size, recipes, (layout,) * 2, "mm", version == 2, dtypes, **styles)
+    return to_device(gemms.draw(rng(), "normal").args[: 4 * version])
+
+
+def grouped_call(version, cut, sizes, size, recipes, layout="strided", dtypes=(E4M3, E4M3)):
+    """Up to `offs`. `sizes` are the groups' along `cut`; `size` is the whole (M, N, K)."""
+    groups = {"groups": len(sizes), "ends": tuple(itertools.accumulate(sizes)) if cut else ()}
+    how = recipes, (layout,) * 2, cut or "stack", version == 2, dtypes
+    gemms = Gemms(*size, *how, **groups, styles=(BARE, BARE), style_rest=BARE)
+    return to_device(gemms.draw(rng(), "normal").args[: 4 * version + 1])
+
+
+def meaning(scales, per_element):
+    """Scales that a test has made itself, with what they mean for the oracle."""
+    scales = to_device(scales)
+    scales.per_element = per_element
+    return scales
 
 
 def as_v2(a, b, scale_a, scale_b, bias=None, out_dtype=None, *rest):

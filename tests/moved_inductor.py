@@ -7,10 +7,10 @@ import torch
 import torch._inductor.compile_fx
 from torch._inductor import select_algorithm
 
-from tests import reference
-from tests.blocks import grouped_call
 from tests.devices import DEVICE, launches
-from tests.inputs import BF16, E4M3, E5M2, as_v2, full, gemm_inputs, scale
+from tests.inputs import BF16, E4M3, E5M2, as_v2, full, gemm_inputs, grouped_call, scale
+from torch_fp8_ascend.testing import oracle
+from torch_fp8_ascend.testing.formats import assert_matches
 
 
 def main():
@@ -24,7 +24,7 @@ def main():
     tensors = *gemm_inputs(32, 32, 32)[:2], scale(1, 1), scale(1, 1)
     rescale, out = scale(1), full((32, 32), "nan", E5M2)
     v2 = as_v2(*tensors, None, BF16, [0, 1])
-    grouped = grouped_call(1, "m", (3, 2), (5, 24, 32), ("rowwise",) * 2, "plain", (E4M3, E4M3))
+    grouped = grouped_call(1, "m", (3, 2), (5, 24, 32), ("rowwise",) * 2, "strided", (E4M3, E4M3))
 
     def rescaled():
         return torch._scaled_mm(*tensors, None, rescale)
@@ -37,17 +37,17 @@ def main():
         compiled(rescaled)()  # into the cache, with the stock lowering, which drops `rescale`
     fp8.enable(DEVICE)
     expected = (
-        reference.scaled_mm(*tensors, None, rescale),
-        reference.scaled_mm(*tensors, None, rescale, E5M2),
-        reference.scaled_mm_v2(*v2),
-        reference.grouped_mm(*grouped),
+        oracle.scaled_mm(*tensors, None, rescale),
+        oracle.scaled_mm(*tensors, None, rescale, E5M2),
+        oracle.scaled_mm_v2(*v2),
+        oracle.grouped_mm(*grouped),
     )
     for prepare in (lambda function: function, compiled):
         out.view(torch.uint8).zero_()
         with launches() as names:
             results = prepare(rescaled)(), *prepare(others)()
         for result, right in zip(results, expected, strict=True):
-            reference.assert_matches(result, right)
+            assert_matches(result, right)
     assert sum(not name.startswith("triton_") for name in names) == len(expected), names
 
 

@@ -3,27 +3,39 @@
 import itertools
 import re
 
+import numpy as np
 import torch
 from torch.testing._internal.opinfo.core import ErrorInput, OpInfo, SampleInput
 
-from tests import reference
-from tests.blocks import FP4, PAIRINGS, block_call, grouped_call
+import torch_fp8_ascend as fp8
 from tests.inputs import (
     BF16,
+    DEEPSEEK,
     E4M3,
     E5M2,
+    FP4,
     FP16,
     FP32,
     LAYOUTS,
+    MX,
+    NV,
     OUTPUTS,
+    PAIRINGS,
     ROWWISE,
     TENSORWISE,
     as_v2,
+    block_call,
     full,
     gemm_inputs,
+    grouped_call,
+    made_on,
     randn,
+    rng,
     scale,
+    to_device,
 )
+from torch_fp8_ascend.testing import conversions, oracle
+from torch_fp8_ascend.testing.conversions import Conversions
 
 SIZES = (
     (1, 1, 1),
@@ -65,20 +77,19 @@ def shared_calls(dtype):
         yield a, b, *rowwise, bias, FP32
 
 
-MX, NV, DEEPSEEK = ("1x32", "1x32"), ("1x16", "1x16"), ("1x128", "128x128")
 RAGGED, DECODE = (130, 140, 274), (3, 140, 160)  # a partial block on every edge
 
 
 def block_calls(version, dtype):
     """Every row of the table of layouts, as (arguments up to the scales, bias, out_dtype)."""
     fp8, mixed = (dtype, dtype), (dtype, E5M2 if dtype == E4M3 else E4M3)
-    mx_layouts = ("swizzled", "pairs", "plain")[: version + 1]
+    mx_layouts = ("swizzled", "pairs", "strided")[: version + 1]
     cases = [
-        *((RAGGED, pairing, ("plain", "padded")[version - 1], fp8) for pairing in PAIRINGS),
-        (RAGGED, DEEPSEEK, ("padded", "plain")[version - 1], mixed, "row_contiguous", True),
-        (DECODE, DEEPSEEK, "plain", fp8),
-        ((5, 140, 48), DEEPSEEK, "plain", fp8),  # one block along K, so A's scales look rowwise
-        ((4, 8, 0), DEEPSEEK, "plain", fp8),
+        *((RAGGED, pairing, ("strided", "padded")[version - 1], fp8) for pairing in PAIRINGS),
+        (RAGGED, DEEPSEEK, ("padded", "strided")[version - 1], mixed, "mn_major", True),
+        (DECODE, DEEPSEEK, "strided", fp8),
+        ((5, 140, 48), DEEPSEEK, "strided", fp8),  # one block along K, so A's scales look rowwise
+        ((4, 8, 0), DEEPSEEK, "strided", fp8),
         *((RAGGED, MX, layout, fp8) for layout in mx_layouts),
         (DECODE, MX, "swizzled", mixed),
         (DECODE, MX, "pairs", fp8, "odd_offset", True),
@@ -86,7 +97,7 @@ def block_calls(version, dtype):
     if dtype == E4M3:
         cases += [
             *((DECODE, MX, layout, (FP4, FP4)) for layout in mx_layouts),
-            ((130, 40, 50), MX, "swizzled", (FP4, FP4), "row_contiguous"),
+            ((130, 40, 50), MX, "swizzled", (FP4, FP4), "mn_major"),
             ((130, 140, 82), NV, "swizzled", (FP4, FP4)),
             (DECODE, NV, "swizzled", (FP4, FP4)),
         ]
@@ -100,16 +111,16 @@ def grouped_calls(version, dtype):
     rows, fp8 = ("rowwise", "rowwise"), (dtype, E4M3)
     sizes = 0, 135, 1, 0, 40
     shapes = {"m": (180, 24, 144), "n": (24, 180, 144), "k": (24, 40, 176), None: (20, 24, 144)}
-    recipes = [(rows, "plain"), (DEEPSEEK, "padded"), (MX, "swizzled"), (MX, "pairs")]
+    recipes = [(rows, "strided"), (DEEPSEEK, "padded"), (MX, "swizzled"), (MX, "pairs")]
     cases = [(cut, sizes, size, *how, fp8) for cut, size in shapes.items() for how in recipes]
     cases = cases if dtype == E4M3 else cases[version::5]
     if dtype == E4M3:
         cases += [
-            ("m", (100, 140), (240, 140, 160), ("128x128", "1x128"), "plain", fp8),
-            ("k", (100, 300, 7), (130, 24, 410), ("1x128", "1x128"), "plain", fp8),
+            ("m", (100, 140), (240, 140, 160), ("128x128", "1x128"), "strided", fp8),
+            ("k", (100, 300, 7), (130, 24, 410), ("1x128", "1x128"), "strided", fp8),
             ("m", (3, 2), (5, 24, 96), MX, "swizzled", (FP4, FP4)),
-            ("m", (0, 0), (0, 24, 32), rows, "plain", fp8),
-            ("m", (3, 2), (6, 24, 0), rows, "plain", fp8),
+            ("m", (0, 0), (0, 24, 32), rows, "strided", fp8),
+            ("m", (3, 2), (6, 24, 0), rows, "strided", fp8),
         ]
     outputs = itertools.cycle((FP32, None, FP32, FP16, E4M3))
     for number, (case, out_dtype) in enumerate(zip(cases, outputs, strict=False)):
@@ -178,8 +189,8 @@ def bad_calls():
         (dict(out_dtype=torch.int8), "out_dtype must be torch.float32, "),
         (dict(out_dtype=torch.float64), "out_dtype must be torch.float32, "),
     ]
-    if a.device.type != "cpu":
-        changes.append((dict(scale_b=scale_b.cpu()), "scale_b must be on "))
+    if not a.is_cpu:
+        changes.append((dict(scale_b=torch.ones(1, 48)), "scale_b must be on "))
         changes.append((dict(bias=torch.ones(48)), "bias must be on "))
     for change, message in changes:
         yield (good | change).values(), message
@@ -228,7 +239,11 @@ def bad_grouped_calls():
         (dict(b=b[:, :16]), "mat_a and mat_b shapes cannot be multiplied"),
         (dict(scale_b=scale_b[0]), "scale_b fits no"),
         (dict(bias=randn(3, 48)), "bias must have N = 48 elements or shape (2, 48)"),
-        *([(dict(offs=offs.cpu()), "offs must be on ")] if not a.is_cpu else []),
+        *(
+            [(dict(offs=torch.ones(2, dtype=torch.int32)), "offs must be on ")]
+            if not a.is_cpu
+            else []
+        ),
     ):
         yield (good | change).values(), message
 
@@ -243,22 +258,99 @@ def errors_grouped_v2(op, device, **kwargs):
         yield error(message, *as_v2(*tensors)[:-2], offs, bias)
 
 
-def opinfo(name, ref, sample, errors):
+def sample_quantize(op, device, dtype, requires_grad, **kwargs):
+    shapes = [(5, 200), (130, 70)] + [(2, 3, 40), (33,)] * (op.name == "quantize")
+    for number, (recipe, shape) in enumerate(itertools.product(conversions.RECIPES, shapes)):
+        if len(shape) > (recipe == "128x128"):
+            yield SampleInput(randn(*shape, dtype=dtype), recipe, (E4M3, E5M2)[number % 2])
+
+
+def sample_dequantize(op, device, dtype, requires_grad, **kwargs):
+    for recipe, wide in zip(conversions.RECIPES, itertools.cycle((FP32, BF16, FP16))):
+        case = Conversions("dequantize", recipe, 130, 200, wide, dtype).draw(rng())
+        data, scales, _ = to_device(case.args)
+        scales.right = case.right
+        yield SampleInput(data, scales, wide)
+
+
+def sample_gemv(op, device, dtype, requires_grad, **kwargs):
+    for (m, n, k), narrow, per_row in zip(
+        SIZES, itertools.cycle((E4M3, E5M2)), itertools.cycle((1, 1, 0))
+    ):
+        a, b, scale_a, scale_b = gemm_inputs(m, n, k, (dtype, narrow))
+        scales = (scale_a, scale_b.t()) if per_row else (scale(), scale(1))
+        yield SampleInput(a, b.t(), *scales[dtype == BF16 :])
+
+
+def gemv(x, w, *scales):
+    scale_x, scale_w = (np.ones(1), *scales)[-2:]
+    return oracle.scaled_mm(x, w.t(), scale_x, scale_w, out_dtype=BF16)
+
+
+def errors_quantize(op, device, **kwargs):
+    yield error("recipe must be 'tensorwise', ", randn(4, 32), "per_row", E4M3)
+    yield error("x must be torch.float32, ", randn(4, 32, dtype=E4M3), "rowwise", E4M3)
+    yield error("dtype must be torch.float8_e4m3fn or", randn(4, 32), "rowwise", torch.int8)
+
+
+def errors_dequantize(op, device, **kwargs):
+    yield error("scale must be one float32", randn(4, 32, dtype=E4M3), scale(32), BF16)
+    yield error("data must be torch.float8_e4m3fn or", randn(4, 32), scale(), BF16)
+
+
+def errors_gemv(op, device, **kwargs):
+    is_wide = op.name.startswith("bf16")
+    x, w, scales = (
+        randn(2, 64, dtype=BF16 if is_wide else E4M3),
+        randn(48, 64, dtype=E4M3),
+        [scale()] * (not is_wide),
+    )
+    yield error("x must be (..., K) and w must be (N, K)", x, w.t(), *scales, scale())
+    yield error("w_scale must have one element", x, w, *scales, scale(64))
+    yield error("x must be torch.", randn(2, 64), w, *scales, scale())
+
+
+def opinfo(op, ref, sample, errors, dtypes=(E4M3, E5M2)):
+    def on_its_device(function):
+        def inputs(op, device, *args, **kwargs):
+            with made_on(device):
+                return list(function(op, device, *args, **kwargs))
+
+        return inputs
+
     return OpInfo(
-        name,
-        op=getattr(torch, name),
+        op.__name__,
+        op=op,
         ref=ref,
-        dtypes=torch.testing._internal.common_dtype._dispatch_dtypes((E4M3, E5M2)),
-        sample_inputs_func=sample,
-        error_inputs_func=errors,
+        dtypes=torch.testing._internal.common_dtype._dispatch_dtypes(dtypes),
+        sample_inputs_func=on_its_device(sample),
+        error_inputs_func=on_its_device(errors),
         supports_autograd=False,
-        supports_out="grouped" not in name,
+        supports_out=op.__name__.startswith("_scaled_mm"),
     )
 
 
 op_db = [
-    opinfo("_scaled_mm", reference.scaled_mm, sample_v1, errors_v1),
-    opinfo("_scaled_mm_v2", reference.scaled_mm_v2, sample_v2, errors_v2),
-    opinfo("_scaled_grouped_mm", reference.grouped_mm, sample_grouped_v1, errors_grouped_v1),
-    opinfo("_scaled_grouped_mm_v2", reference.grouped_mm_v2, sample_grouped_v2, errors_grouped_v2),
+    opinfo(torch._scaled_mm, oracle.scaled_mm, sample_v1, errors_v1),
+    opinfo(torch._scaled_mm_v2, oracle.scaled_mm_v2, sample_v2, errors_v2),
+    opinfo(torch._scaled_grouped_mm, oracle.grouped_mm, sample_grouped_v1, errors_grouped_v1),
+    opinfo(torch._scaled_grouped_mm_v2, oracle.grouped_mm_v2, sample_grouped_v2, errors_grouped_v2),
+]
+# Of our own namespace. A reference gives a list where its op gives several results.
+own_op_db = [
+    opinfo(
+        fp8.quantize, conversions.quantized, sample_quantize, errors_quantize, (FP32, FP16, BF16)
+    ),
+    opinfo(
+        fp8.quantize_with_transpose,
+        lambda x, *how: conversions.quantized(x, *how) + conversions.quantized(x.t(), *how),
+        sample_quantize,
+        errors_quantize,
+        (BF16,),
+    ),
+    opinfo(
+        fp8.dequantize, lambda _, scales, __: scales.right, sample_dequantize, errors_dequantize
+    ),
+    opinfo(fp8.fp8fp8bf16_fast_gemv, gemv, sample_gemv, errors_gemv),
+    opinfo(fp8.bf16fp8bf16_fast_gemv, gemv, sample_gemv, errors_gemv, (BF16,)),
 ]

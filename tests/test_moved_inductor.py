@@ -4,8 +4,7 @@ import sys
 from unittest import mock
 
 import pytest
-import torch._inductor.compile_fx  # noqa: F401
-from torch._inductor import lowering
+from torch._inductor import compile_fx, lowering
 from torch._inductor.codegen.common import custom_backend_passes
 from torch._inductor.fx_passes import post_grad
 from torch._inductor.scheduler import Scheduler
@@ -30,6 +29,7 @@ def hooks_now():
         (lambda patch: patch.setitem(sys.modules, "torch._inductor.fx_passes", None), "fx_passes"),
         (lambda patch: patch.delattr(post_grad, "pass_patterns"), "pass_patterns"),
         (lambda patch: patch.delattr(Scheduler, "can_fuse"), "can_fuse"),
+        (lambda patch: patch.delattr(compile_fx, "fx_codegen_and_compile"), "fx_codegen"),
         (lambda patch: patch.setattr(lowering, "user_lowerings", (), raising=False), "update"),
     ],
 )

@@ -8,7 +8,7 @@ from torch_fp8_ascend import nn
 from torch_fp8_ascend import switch as _switch
 from torch_fp8_ascend.ops.gemv import bf16fp8bf16_fast_gemv, fp8fp8bf16_fast_gemv
 from torch_fp8_ascend.ops.quantize import dequantize, quantize, quantize_with_transpose
-from torch_fp8_ascend.ops.record import record
+from torch_fp8_ascend.runtime.record import record
 from torch_fp8_ascend.switch import disable, enable
 
 __all__ = [

@@ -10,8 +10,8 @@ import warnings
 import torch
 
 from _torch_fp8_ascend_startup import after_import
-from torch_fp8_ascend.ops import overrides
-from torch_fp8_ascend.targets import interpreter
+from torch_fp8_ascend.backends import interpreter
+from torch_fp8_ascend.ops import opaque, overrides, views  # noqa: F401  (a saved graph calls these)
 
 _COMPILER = "torch._inductor.compile_fx"
 
@@ -103,8 +103,6 @@ def _hook_into_inductor() -> None:
 
 
 def _do_without_fusion(cause: str) -> None:
-    from torch_fp8_ascend.ops import opaque
-
     opaque.hide_from_inductor()
     warnings.warn(
         "torch_fp8_ascend: fusion is off, and compiled code calls the eager ops, because the "

@@ -24,10 +24,14 @@ def job_for(launch, name, native=False):
     job = {"name": name, "function": kernel.__name__, "native": native}
     if kernel.__module__.startswith("torch_fp8_ascend."):
         job["module"] = kernel.__module__
+        slots = {k: x.fn for k, x in kernel.__globals__.items() if k.isupper() and hasattr(x, "fn")}
+        job["parts"] = {name: f"{x.__module__}:{x.__name__}" for name, x in slots.items()}
     else:
         job["source"] = Path(kernel.__globals__["__file__"]).read_text()
     job["signature"], job["constants"], job["samples"] = {}, {}, {}
-    for parameter in inspect.signature(kernel).parameters.values():
+    parameters = inspect.signature(kernel).parameters
+    job["options"] = {name: x for name, x in launch.arguments.items() if name not in parameters}
+    for parameter in parameters.values():
         value = launch.arguments[parameter.name]
         if value is None or "constexpr" in str(parameter.annotation):
             job["constants"][parameter.name] = value

@@ -6,7 +6,7 @@ with Triton-Ascend as `triton`. The last stage, the object file, is in no public
 
 import ast
 import gc
-import importlib
+import importlib.util
 import json
 import math
 import pkgutil
@@ -84,7 +84,10 @@ from triton.language.extra{backend} import libdevice
 
 def load_kernel(job, folder):
     if job.get("module"):
-        return getattr(importlib.import_module(job["module"]), job["function"])
+        from torch_fp8_ascend.kernels.assembly import assemble
+
+        parts = {name: pkgutil.resolve_name(path) for name, path in job["parts"].items()}
+        return assemble(pkgutil.resolve_name(f"{job['module']}:{job['function']}"), **parts)
     functions = [n for n in ast.parse(job["source"]).body if isinstance(n, ast.FunctionDef)]
     for function in functions:
         function.decorator_list = function.decorator_list[-1:]  # keep only triton.jit
@@ -105,8 +108,7 @@ def specialised(kernel, job, backend):
     samples = [job["samples"].get(parameter.name, 2) for parameter in kernel.params]
     attributes = backend.get_attrs_descriptor(kernel.params, samples)
     ones = {kernel.params[index].name: 1 for index in attributes.get_constants()}
-    parts = {name: pkgutil.resolve_name(path) for name, path in job.get("parts", {}).items()}
-    return ASTSource(kernel, job["signature"], job["constants"] | parts | ones, attributes)
+    return ASTSource(kernel, job["signature"], job["constants"] | ones, attributes)
 
 
 def flags_for(options):

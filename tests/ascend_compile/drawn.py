@@ -12,9 +12,8 @@ from tests import epilogues, recipes
 from tests.ascend_compile.capture import job_for
 from tests.ascend_compile.launching import choosing, is_inductors_own, launches_of
 from tests.inputs import BF16, E4M3, E5M2, FP16, FP32, randn, scale
-from torch_fp8_ascend.cli.stress import random_calls
-from torch_fp8_ascend.cli.stress.case import Counts, Run, only
-from torch_fp8_ascend.cli.stress.gemms import Gemms
+from torch_fp8_ascend.diagnostics.stress import random_calls
+from torch_fp8_ascend.testing.gemms import Gemms
 
 SEED = int(os.environ.get("SEED", 0))
 CALLS, GRAPHS = 400, 100
@@ -38,10 +37,10 @@ def with_edge_sizes(variant, rng):
     if not isinstance(variant, Gemms):
         edges = {"rows": 1, "k": rng.choice([1, 1, 2, 20])}
     elif rng.random() < 0.25:
-        return dataclasses.replace(variant, m=range(1, 17), n=range(1, 65), k=only(16384))
+        return dataclasses.replace(variant, m=range(1, 17), n=range(1, 65), k=16384)
     else:
         edges = {"m": 1, "n": 1} | ({} if variant.recipes[0][0] == "1" else {"k": 1})
-    chosen = {name: only(size) for name, size in edges.items() if rng.random() < 0.2}
+    chosen = {name: size for name, size in edges.items() if rng.random() < 0.2}
     return dataclasses.replace(variant, **chosen)
 
 
@@ -49,7 +48,7 @@ def random_jobs():
     rng = random.Random(SEED)
     for _ in range(CALLS):
         variant = with_edge_sizes(rng.choice(random_calls.kinds())(rng), rng)
-        case = variant.draw(Run(NPU, rng, Counts())).on(NPU)
+        case = variant.draw(rng).on(NPU)
         yield from jobs_of(f"{variant} on {case}", rng, case)
 
 

@@ -8,15 +8,16 @@ import npu_double
 import torch
 
 from tests.ascend_compile.capture import job_for
-from torch_fp8_ascend import targets
-from torch_fp8_ascend.ops import repeats
-from torch_fp8_ascend.targets.plan import Memory, candidates
+from torch_fp8_ascend import backends
+from torch_fp8_ascend.backends.planner import plan_gemm
+from torch_fp8_ascend.backends.request import Memory, Request
+from torch_fp8_ascend.runtime import launch_cache
 
 # The public front end refuses FP8 `dot_scaled`. Only a chip's own self-check can clear that path.
 TARGET = dataclasses.replace(
-    targets.target_for(torch.device("npu", 0)), scaled_dot=False, self_check=False
+    backends.target_for(torch.device("npu", 0)), scaled_dot=False, self_check=False
 )
-targets.target_for = lambda device: TARGET
+backends.target_for = lambda device: TARGET
 
 
 @contextlib.contextmanager
@@ -24,13 +25,13 @@ def choosing(index):
     """Forces one tile of those that a call may take. Yields the list of them, once known."""
     offered = []
 
-    def tiles(needs):
-        tiles = TARGET.tiles(needs)
+    def tiles(request, multiply):
+        tiles = TARGET.tiles(request, multiply)
         offered[:] = offered or tiles  # later paths ask too, but are never reached
         return [tiles[index % len(tiles)] if tiles == offered else tiles[0]]
 
     with mock.patch.object(
-        targets, "target_for", lambda _: dataclasses.replace(TARGET, tiles=tiles)
+        backends, "target_for", lambda _: dataclasses.replace(TARGET, tiles=tiles)
     ):
         yield offered
 
@@ -38,7 +39,7 @@ def choosing(index):
 def launches_of(function, *args, compile=None):
     """What a call launches when nothing is remembered from an earlier one."""
     npu_double.launches.clear()
-    repeats.known.clear()
+    launch_cache.entries.clear()
     torch._dynamo.reset()
     with torch._inductor.config.patch(force_disable_caches=True):
         (function if compile is None else torch.compile(function, fullgraph=True, **compile))(*args)
@@ -57,12 +58,12 @@ def launch_at_tile(index, function, *args, compile=None):
 
 def sizes_that_take(tile, offered):
     """The classes of shapes, with N = K = 4,096, for which the last eager call's kind takes it."""
-    gemm = list(repeats.known.values())[-1].work
-    target = dataclasses.replace(TARGET, tiles=lambda needs: offered)
+    gemm = list(launch_cache.entries.values())[-1].work
+    target = dataclasses.replace(TARGET, tiles=lambda *_: offered)
 
     def chosen(m):
         sized = dataclasses.replace(gemm, m=m, n=4096, k=4096)
-        return candidates(target, sized, Memory(True, True, False), False)[0].tile
+        return plan_gemm(target, Request(sized, Memory(True, True, False)))[0].tile
 
     return ", ".join(str(m) for m in (1, 16, 64, 128, 512, 4096) if str(chosen(m)) == str(tile))
 

@@ -70,7 +70,7 @@ def faults(job, result, chip):
     if result["scalar_loops"]:
         found.append("an access became a scalar loop")
     if any(a != b for a, b in result["dots"]):
-        found.append("unwidened mixed dot")
+        found.append("a mixed dot is not upcast")
     if job.get("native"):
         products = [name for name in result["routines"] if name.startswith(("mma_tile", "mmadmx"))]
         if not any("float8" in name for name in products):

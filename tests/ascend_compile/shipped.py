@@ -15,7 +15,7 @@ from tests.ascend_compile.launching import (
 )
 from tests.inputs import BF16, E4M3, E5M2, FP16, FP32, gemm_inputs, randn, scale
 
-BY_ROW = ("row_contiguous", "row_contiguous")
+BY_ROW = ("mn_major", "mn_major")
 
 
 def gemm_variants(k):

@@ -8,9 +8,21 @@ import torch.nn.functional as F
 import torch_fp8_ascend as fp8
 from tests import epilogues, recipes
 from tests.ascend_compile.launching import at_every_tile, at_largest_tile, every_launch
-from tests.blocks import FP4, block_call, grouped_call
-from tests.inputs import BF16, E4M3, E5M2, FP16, FP32, randn, scale
-from tests.opinfos import DEEPSEEK, MX, NV
+from tests.inputs import (
+    BF16,
+    DEEPSEEK,
+    E4M3,
+    E5M2,
+    FP4,
+    FP16,
+    FP32,
+    MX,
+    NV,
+    block_call,
+    grouped_call,
+    randn,
+    scale,
+)
 
 SIZE, MIXED = (40, 48, 288), (E4M3, E5M2)
 
@@ -20,15 +32,15 @@ def block_variants():
     return {
         "1x128 by 128x128": ((DEEPSEEK,), BF16),
         "1x128 by 1x128, transposed": (
-            (("1x128",) * 2, "plain", (E4M3,) * 2, "row_contiguous"),
+            (("1x128",) * 2, "strided", (E4M3,) * 2, "mn_major"),
             FP32,
         ),
-        "128x128 by 1x128, mixed": ((DEEPSEEK[::-1], "plain", MIXED), FP32),
+        "128x128 by 1x128, mixed": ((DEEPSEEK[::-1], "strided", MIXED), FP32),
         "128x128 by 128x128, fp8 out": ((("128x128",) * 2, "padded", (E5M2,) * 2), E4M3),
         "MX pairs": ((MX, "pairs"), BF16),
         "MX swizzled": ((MX, "swizzled"), FP32),
         "MX swizzled, mixed": ((MX, "swizzled", MIXED), FP32),
-        "MXFP4": ((MX, "plain", (FP4, FP4)), FP16),
+        "MXFP4": ((MX, "strided", (FP4, FP4)), FP16),
         "NVFP4": ((NV, "swizzled", (FP4, FP4)), FP32),
     }
 
@@ -59,15 +71,15 @@ def block_jobs():
 def grouped_jobs():
     rows = ("rowwise",) * 2
     for cut, recipes_, layout, dtypes, out_dtype in (
-        ("m", rows, "plain", (E4M3,) * 2, BF16),
-        ("m", DEEPSEEK, "plain", (E4M3,) * 2, BF16),
+        ("m", rows, "strided", (E4M3,) * 2, BF16),
+        ("m", DEEPSEEK, "strided", (E4M3,) * 2, BF16),
         ("m", MX, "pairs", (E4M3,) * 2, BF16),
-        ("m", DEEPSEEK[::-1], "plain", MIXED, FP32),
+        ("m", DEEPSEEK[::-1], "strided", MIXED, FP32),
         ("n", MX, "swizzled", (E5M2,) * 2, E4M3),
-        (None, rows, "plain", MIXED, FP32),
-        ("k", rows, "plain", (E4M3,) * 2, BF16),
-        ("k", rows, "plain", MIXED[::-1], FP32),
-        ("k", ("1x128",) * 2, "plain", (E4M3,) * 2, FP32),
+        (None, rows, "strided", MIXED, FP32),
+        ("k", rows, "strided", (E4M3,) * 2, BF16),
+        ("k", rows, "strided", MIXED[::-1], FP32),
+        ("k", ("1x128",) * 2, "strided", (E4M3,) * 2, FP32),
         ("k", MX, "swizzled", (E4M3,) * 2, BF16),
     ):
         call = (

@@ -16,9 +16,22 @@ from tests.ascend_compile.launching import (
     launch_at_tile,
 )
 from tests.ascend_compile.shipped import BY_ROW, gemm_then
-from tests.blocks import FP4, block_call, grouped_call
-from tests.inputs import BF16, E4M3, E5M2, FP16, FP32, gemm_inputs, randn, scale
-from tests.opinfos import DEEPSEEK, MX, NV
+from tests.inputs import (
+    BF16,
+    DEEPSEEK,
+    E4M3,
+    E5M2,
+    FP4,
+    FP16,
+    FP32,
+    MX,
+    NV,
+    block_call,
+    gemm_inputs,
+    grouped_call,
+    randn,
+    scale,
+)
 
 SIZE, MIXED = (40, 48, 288), (E4M3, E5M2)
 

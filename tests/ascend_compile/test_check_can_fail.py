@@ -37,7 +37,7 @@ def job(b="*fp8e4nv", **changes):
 CASES = [
     (job(), "native FP8"),
     (job(rows=512), "overflow"),
-    (job(b="*fp8e5"), "unwidened mixed dot"),
+    (job(b="*fp8e5"), "a mixed dot is not upcast"),
     (job(cast=".to(tl.bfloat16)"), "misses the native FP8 routine"),
     (job(a_step=" * step"), "an operand detours through UB"),
     (job(a_rows="(m * m % step)"), "an access became a scalar loop"),
@@ -86,7 +86,7 @@ def test_dot_scaled_in_a_helper_is_judged_as_a_dot_is(capsys):
     assert check([mx_job("e4m3", "*fp8e4nv"), mx_job("e5m2", "*fp8e5")]) == 1
     same, mixed = capsys.readouterr().out.split("\nprobe")[1:]
     assert "native FP8" in same and "FAIL" not in same
-    assert "unwidened mixed dot" in mixed
+    assert "a mixed dot is not upcast" in mixed
 
 
 def test_launch_options_reach_the_compiler():

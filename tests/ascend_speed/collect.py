@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import gc
-import inspect
 import json
 import sys
 from pathlib import Path
@@ -24,14 +23,14 @@ LONGEST_TABLE = 4096
 @contextlib.contextmanager
 def trusting(dot_scaled):
     """Passes every path with no self-check. Nothing else here touches the package's internals."""
-    from torch_fp8_ascend import targets
-    from torch_fp8_ascend.ops import repeats
+    from torch_fp8_ascend import backends
+    from torch_fp8_ascend.runtime import launch_cache
 
-    target = targets.target_for(torch.device("npu", 0))
+    target = backends.target_for(torch.device("npu", 0))
     scaled_dot = dot_scaled and target.scaled_dot
     target = dataclasses.replace(target, self_check=False, scaled_dot=scaled_dot)
-    repeats.known.clear()
-    with mock.patch.object(targets, "target_for", lambda device: target):
+    launch_cache.entries.clear()
+    with mock.patch.object(backends, "target_for", lambda device: target):
         yield
 
 
@@ -42,9 +41,6 @@ def tensors_in(tree):
 def describe(launch, given, buffers):
     """`given` holds the launch's arguments with their tensors, which the double's record lacks."""
     job = job_for(launch, launch.kernel.__name__)
-    parameters = inspect.signature(launch.kernel).parameters
-    options = {name: value for name, value in given.items() if name not in parameters}
-    job["options"] = options | job.get("options", {})
     arguments, views = {}, []
     for name in job["signature"]:
         value = given[name]

@@ -8,7 +8,7 @@ import pytest
 from expecttest import assert_expected_inline
 
 from tests.processes import DOUBLE, ROOT, run
-from torch_fp8_ascend.cli.doctor import anonymous
+from torch_fp8_ascend.diagnostics.advice import anonymous
 
 pytestmark = pytest.mark.host
 DOCTOR = "-m", "torch_fp8_ascend", "doctor"

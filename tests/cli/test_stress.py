@@ -7,11 +7,10 @@ import shlex
 import pytest
 import torch
 
-from tests import reference
 from tests.devices import DEVICE, set_target
 from torch_fp8_ascend.cli import main
-from torch_fp8_ascend.cli.stress import reference as shipped
-from torch_fp8_ascend.ops import gemm_execution, overrides
+from torch_fp8_ascend.ops import overrides
+from torch_fp8_ascend.runtime import gemm_execution
 
 TINY = "--calls=128", "--leak-calls=20", "--rounds=2", "--elements=1000"
 
@@ -42,13 +41,6 @@ def test_each_check_passes(stress):
     parts = "random:0", "random:57", "random:107", "huge:1", "threads:4", "repeats:5", "ragged:23"
     code, output = stress(*parts)
     assert code == 0 and len(re.findall(r"^\w+ +ok ", output, re.MULTILINE)) == 5, output
-
-
-@pytest.mark.host
-@pytest.mark.parametrize("dtype", reference.FORMATS)
-def test_its_reference_rounds_as_the_suites_does(dtype):
-    x = (torch.randint(-64, 65, (4000,)) * 2.0 ** torch.randint(-30, 20, (4000,))).double()
-    assert shipped.rounded(x, dtype).tolist() == reference.rounded(x.numpy(), dtype).tolist()
 
 
 @pytest.mark.double
@@ -98,14 +90,14 @@ def test_a_leak_fails(stress, monkeypatch, leak, name):
 
 @pytest.mark.host
 def test_a_write_past_a_buffer_fails(stress, monkeypatch):
-    def run_kernels(*args):
+    def run(*args):
         out, launches = stock(*args)
         if out.storage_offset():  # it has guards
             out.as_strided((1,), (1,), out.storage_offset() + out.numel()).zero_()
         return out, launches
 
-    stock = gemm_execution.run_kernels
-    monkeypatch.setattr(gemm_execution, "run_kernels", run_kernels)
+    stock = gemm_execution.run
+    monkeypatch.setattr(gemm_execution, "run", run)
     monkeypatch.setenv("TORCH_FP8_ASCEND_FORCE", "bytes")
     assert "1 bytes were written around" in stress("ragged:17")[1]
 

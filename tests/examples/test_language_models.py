@@ -19,7 +19,7 @@ from tests.inputs import BF16, FP16, FP32
 from tests.nn import expected
 from tests.nn.expected import raw
 from tests.nn.models import on_meta, uneven
-from tests.reference import assert_matches
+from torch_fp8_ascend.testing.formats import assert_matches
 
 
 def llama(dtype=BF16):
@@ -93,7 +93,7 @@ def test_compressed_tensors(tmp_path, group, dtype, stored_as, recipe, activatio
     layer, x = model.get_submodule(name), uneven(3, 256, dtype=dtype)
     assert (layer.recipe, layer.activations) == (recipe, activations)
     scales = [
-        expected.spread(*pair, (128, 256))
+        expected.per_element(*pair, (128, 256))
         for pair in ((state[f"{name}.weight_scale"], stored_as), (layer.weight_scale, recipe))
     ]
     assert (scales[0] == scales[1]).all()

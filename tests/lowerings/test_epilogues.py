@@ -6,10 +6,11 @@ import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves
 
 from tests import epilogues
+from tests.comparing import assert_same_bits
 from tests.compiling import run_compiled
 from tests.devices import DEVICE
 from tests.inputs import BF16, E4M3, FP32, full, gemm_inputs, scale
-from tests.reference import assert_same_bits, values
+from torch_fp8_ascend.testing.formats import values
 
 # With this many tiles, the 950 takes the largest that allows an epilogue.
 M, N, K = 768, 720, 32
@@ -63,4 +64,5 @@ def test_a_vector_loaded_under_a_mask_of_its_own():
     arguments = gemm_inputs(24, 48, 64), scale(40)
     result, ran = run_compiled(layer, *arguments)
     assert_same_bits(result, layer(*arguments))
-    assert ran == ["template"] or DEVICE == "npu"
+    # An index of its own is no row or column vector, so Ascend leaves it out.
+    assert ran == (["template", "poi"] if DEVICE == "npu" else ["template"])

@@ -10,12 +10,14 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._pytree import tree_leaves
 
 import torch_fp8_ascend as fp8
-from tests import recipes, reference
+from tests import recipes
+from tests.comparing import assert_same_bits
 from tests.compiling import compiled, count_launches, kinds
 from tests.devices import DEVICE, launches
 from tests.inputs import BF16, E4M3, FP16, FP32, full, randn, scale
 from tests.recipes import SPELLINGS, linear, multiply
-from tests.reference import assert_matches, assert_same_bits, values
+from torch_fp8_ascend.testing import oracle
+from torch_fp8_ascend.testing.formats import assert_matches, values
 
 N, K = 48, 208
 each_spelling = pytest.mark.parametrize("quantize", SPELLINGS, ids=lambda f: f.__name__)
@@ -37,7 +39,7 @@ def assert_is_the_linear(result, quantized, weight, weight_scale, bias=None):
         None,
         result.dtype,
     )
-    assert_matches(result.reshape(-1, N), reference.scaled_mm(*call))
+    assert_matches(result.reshape(-1, N), oracle.scaled_mm(*call))
 
 
 def test_launch_counts():
@@ -305,7 +307,7 @@ def test_attention_scores(length, dtype, causal, fast):
     scales, position = (scale(length, 1), scale(1, length)), torch.arange(length)
     keep = position[:, None] >= position if causal else position[None, :] < length - 9
     result = values(compiled(scores)(q, k, *scales, keep.to(DEVICE)))
-    logits = reference.scaled_mm(q, k.t(), *scales, None, None, dtype, fast)
+    logits = oracle.scaled_mm(q, k.t(), *scales, None, None, dtype, fast)
     right = (
         torch.from_numpy(logits.value * 0.125).masked_fill(~keep, float("-inf")).softmax(-1).numpy()
     )

@@ -6,10 +6,11 @@ import torch.nn.functional as F
 
 import torch_fp8_ascend as fp8
 from tests import recipes
+from tests.comparing import assert_same_bits
 from tests.compiling import compiled, count_launches
 from tests.inputs import BF16, E4M3, FP32, randn, scale
 from tests.recipes import BLOCK_SPELLINGS, block_linear, in_blocks
-from tests.reference import assert_same_bits, values
+from torch_fp8_ascend.testing.formats import values
 
 N, K = 144, 384
 

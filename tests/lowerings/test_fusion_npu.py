@@ -7,9 +7,10 @@ import torch.nn.functional as F
 from torch._inductor.utils import run_and_get_code
 
 from tests import recipes
+from tests.comparing import assert_same_bits
 from tests.compiling import compiled, count_launches
 from tests.inputs import BF16, DEVICE, E4M3, FP32, full, gemm_inputs, randn, scale
-from tests.reference import assert_same_bits, values
+from torch_fp8_ascend.testing.formats import values
 
 pytestmark = pytest.mark.npu
 

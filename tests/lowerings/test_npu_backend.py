@@ -3,11 +3,12 @@
 import pytest
 import torch
 
-from tests import reference
+from tests.comparing import assert_same_bits
 from tests.compiling import run_compiled
 from tests.devices import ON_DOUBLE
 from tests.inputs import BF16, E4M3, FP32, gemm_inputs, randn, scale
-from tests.reference import assert_matches
+from torch_fp8_ascend.testing import oracle
+from torch_fp8_ascend.testing.formats import assert_matches
 
 pytestmark = pytest.mark.npu
 
@@ -25,7 +26,7 @@ def test_both_code_generators_feed_the_template():
         npu_double.generators.clear()
     x, (a, *rest) = randn(24, 80), gemm_inputs(24, 48, 80)
     result, ran = run_compiled(lambda a, *rest: layer(a.float(), *rest), x.to(E4M3), *rest)
-    assert_matches(result, reference.scaled_mm(x.relu().to(E4M3), *rest, out_dtype=FP32))
+    assert_matches(result, oracle.scaled_mm(x.relu().to(E4M3), *rest, out_dtype=FP32))
     assert ran == ["poi", "template"]
     result, ran = run_compiled(normalised, a, *rest)
     torch.testing.assert_close(result.cpu(), normalised(a, *rest).cpu())
@@ -37,7 +38,7 @@ def test_both_code_generators_feed_the_template():
 def test_stock_inductor_is_unchanged_on_other_devices():
     call = *(x.cpu() for x in gemm_inputs(32, 48, 64)[:2]), torch.tensor(0.5), torch.tensor(3.0)
     result, ran = run_compiled(lambda *x: torch._scaled_mm(*x, out_dtype=BF16), *call)
-    reference.assert_same_bits(result, torch._scaled_mm(*call, out_dtype=BF16))
+    assert_same_bits(result, torch._scaled_mm(*call, out_dtype=BF16))
     assert ran == []
 
 
@@ -61,4 +62,4 @@ def test_a_backward_pass_with_mixed_operands():
     )
     result, _ = run_compiled(lambda *args: Linear.apply(*args), x, w, s)
     result.backward(grad)
-    assert_matches(x.grad, reference.scaled_mm(grad.to(torch.float8_e5m2), w, s, s, out_dtype=FP32))
+    assert_matches(x.grad, oracle.scaled_mm(grad.to(torch.float8_e5m2), w, s, s, out_dtype=FP32))

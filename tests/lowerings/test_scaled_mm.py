@@ -8,12 +8,13 @@ import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import torch_fp8_ascend as fp8
-from tests import reference
+from tests.comparing import assert_same_bits
 from tests.compiling import compiled, kinds, run_compiled
 from tests.devices import DEVICE, launches
 from tests.inputs import BF16, E4M3, E5M2, FP16, FP32, as_v2, full, gemm_inputs, randn, scale
 from tests.opinfos import op_db
-from tests.reference import assert_matches, assert_same_bits
+from torch_fp8_ascend.testing import oracle
+from torch_fp8_ascend.testing.formats import assert_matches
 
 each_op = pytest.mark.parametrize("op", op_db, ids=lambda op: op.name)
 
@@ -65,8 +66,8 @@ def test_out_overloads(out_dtype):
     tensors, rescale = gemm_inputs(24, 48, 80), scale(1)
     outs = [full((24, 48), "nan", out_dtype) for _ in range(2)]
     _, ran = run_compiled(both, tensors, rescale, *outs)
-    assert_matches(outs[0], reference.scaled_mm(*tensors, None, rescale, out_dtype))
-    assert_matches(outs[1], reference.scaled_mm(*tensors, out_dtype=out_dtype))
+    assert_matches(outs[0], oracle.scaled_mm(*tensors, None, rescale, out_dtype))
+    assert_matches(outs[1], oracle.scaled_mm(*tensors, out_dtype=out_dtype))
     assert ran.count("template") == 2
 
 
@@ -76,7 +77,7 @@ def test_the_functional_api():
 
     tensors = gemm_inputs(24, 48, 80)
     result, ran = run_compiled(linear, *tensors)
-    assert_matches(result, reference.scaled_mm(*tensors, out_dtype=BF16))
+    assert_matches(result, oracle.scaled_mm(*tensors, out_dtype=BF16))
     assert_same_bits(result, linear(*tensors))
     assert ran == ["template"]
 
@@ -90,7 +91,7 @@ def test_inputs_computed_in_the_graph():
     x, w, packed = randn(24, 64), randn(64, 48), scale(16 + 48)
     result, ran = run_compiled(layer, x, w, packed)
     a, b = x.relu().to(E4M3)[8:], (w * 2).to(E5M2)
-    expected = reference.scaled_mm(a, b, packed[:16] * 2, full((), 0.5), packed[16:], None, FP32)
+    expected = oracle.scaled_mm(a, b, packed[:16] * 2, full((), 0.5), packed[16:], None, FP32)
     assert_matches(result, expected)
     assert ran[-1] == "template"
 
@@ -104,7 +105,7 @@ def test_dynamic_shapes_share_one_graph():
         tensors = *gemm_inputs(m, n, k), randn(n)
         with launches() as names:
             result = layer(*tensors)
-        expected = reference.scaled_mm(*tensors, out_dtype=FP16)
+        expected = oracle.scaled_mm(*tensors, out_dtype=FP16)
         assert_matches(result, expected._replace(value=abs(expected.value)))
         assert kinds(names) == ["template"]
     assert counter.frame_count == 1
@@ -121,7 +122,7 @@ def test_an_m_that_depends_on_data():
     layer, tensors = compiled(first_rows), gemm_inputs(40, 48, 64)
     for rows in (33, 1, 0):
         a, b, scale_a, scale_b = tensors
-        expected = reference.scaled_mm(a[:rows], b, scale_a[:rows], scale_b, out_dtype=FP32)
+        expected = oracle.scaled_mm(a[:rows], b, scale_a[:rows], scale_b, out_dtype=FP32)
         assert_matches(layer(torch.tensor(rows), *tensors), expected)
 
 
@@ -130,7 +131,7 @@ def test_offsets_past_2_to_the_31():
     a, *rest = gemm_inputs(32, 48, 64)
     big = spread.as_strided((32, 64), (2**26 + 2**23, 1)).copy_(a.view(torch.uint8)).view(E4M3)
     result, ran = run_compiled(lambda *x: torch._scaled_mm(*x), big, *rest)
-    assert_matches(result, reference.scaled_mm(a, *rest))
+    assert_matches(result, oracle.scaled_mm(a, *rest))
     assert ran == ["template"]
 
 
@@ -150,7 +151,7 @@ def test_max_autotune_chooses_among_the_table(monkeypatch):
     tensors = gemm_inputs(72, 144, 160)
     options = {"max_autotune": True, "precompilation_timeout_seconds": 60 * (DEVICE == "cuda")}
     layer = compiled(lambda *x: torch._scaled_mm(*x, out_dtype=FP32).neg(), options=options)
-    expected = reference.scaled_mm(*tensors, out_dtype=FP32)
+    expected = oracle.scaled_mm(*tensors, out_dtype=FP32)
     assert_matches(layer(*tensors), expected._replace(value=-expected.value))
     with launches() as names:
         layer(*tensors)

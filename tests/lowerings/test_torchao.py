@@ -10,11 +10,11 @@ from torchao.float8.inference import Float8MMConfig
 from torchao.quantization import Float8Tensor, PerRow, PerTensor
 from torchao.quantization.quantize_.workflows import QuantizeTensorToFloat8Kwargs
 
-from tests import reference
+from tests.comparing import assert_same_bits
 from tests.compiling import compiled, count_launches, run_compiled
 from tests.devices import DEVICE, launches
 from tests.inputs import BF16, E4M3, gemm_inputs, randn
-from tests.reference import assert_same_bits, values
+from torch_fp8_ascend.testing.formats import values
 
 
 def test_rowwise_backward_is_one_kernel():
@@ -43,7 +43,7 @@ def test_inference(granularity, m, expected):
     )
     call = randn(2, m // 2, 64, dtype=BF16), weight, randn(48, dtype=BF16)
     result, count = count_launches(lambda *call: F.linear(*call).relu(), *call)
-    reference.assert_same_bits(result, F.linear(*call).relu())
+    assert_same_bits(result, F.linear(*call).relu())
     assert count == expected
 
 
@@ -79,5 +79,5 @@ def test_mx_operands_that_the_graph_itself_quantises():
 
     call = randn(32, 128), randn(48, 128)
     result, ran = run_compiled(layer, *call)
-    reference.assert_same_bits(result, layer(*call))
+    assert_same_bits(result, layer(*call))
     assert ran[-1] == "template"

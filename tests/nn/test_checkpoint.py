@@ -16,7 +16,7 @@ from tests.nn import expected
 from tests.nn.expected import raw, snapshot
 from tests.nn.models import K, LanguageModel, N, on_meta, uneven
 from tests.processes import output_of
-from tests.reference import assert_matches, rounded, values
+from torch_fp8_ascend.testing.formats import assert_matches, rounded, values
 
 INDEX, SHARDS = "model.safetensors.index.json", ["one.safetensors", "two.safetensors"]
 DEEPSEEK = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}

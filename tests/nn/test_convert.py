@@ -13,7 +13,8 @@ from tests.inputs import BF16, E4M3, FP32
 from tests.nn import expected
 from tests.nn.expected import RECIPES, raw, snapshot
 from tests.nn.models import K, LanguageModel, converted, float_layer, on_meta, uneven
-from tests.reference import rounded, values
+from torch_fp8_ascend.testing import oracle
+from torch_fp8_ascend.testing.formats import values
 
 
 def fp8_names(model):
@@ -26,16 +27,15 @@ def test_weights_get_the_kernels_bits_on_the_cpu_too(recipe):
     original.weight.data[5] = 0
     original.weight.data[6] = 448 * 2.0**-4  # a scale that is a power of two already
     exact, kernels = values(original.weight), fp8.quantize(original.weight.detach(), recipe)
-    scales = expected.dynamic_scales(exact, recipe)
+    codes, grid = oracle.quantize(original.weight, recipe, E4M3)
+    scales = oracle.per_element(grid, recipe, exact.shape)
     for device in {DEVICE, "cpu"}:
         layer = fp8.nn.convert(copy.deepcopy(original).to(device), recipe)
         assert [raw(layer.weight), raw(layer.weight_scale)] == [raw(x) for x in kernels]
         np.testing.assert_array_equal(
-            expected.spread(layer.weight_scale, recipe, exact.shape), scales
+            expected.per_element(layer.weight_scale, recipe, exact.shape), scales
         )
-        np.testing.assert_array_equal(
-            values(layer.weight), rounded(rounded(exact / scales, FP32), E4M3)
-        )
+        np.testing.assert_array_equal(values(layer.weight), codes)
 
 
 @pytest.mark.parametrize("tied", [True, False])

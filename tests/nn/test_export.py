@@ -3,7 +3,7 @@ import torch
 
 from tests.nn import expected
 from tests.nn.models import K, fp8_layer, uneven
-from tests.reference import assert_matches
+from torch_fp8_ascend.testing.formats import assert_matches
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from tests.inputs import BF16, FP16, FP32
 from tests.nn import expected
 from tests.nn.expected import ACTIVATIONS, RECIPES, raw, snapshot
 from tests.nn.models import K, N, fp8_layer, uneven
-from tests.reference import assert_matches
+from torch_fp8_ascend.testing.formats import assert_matches
 
 
 @pytest.mark.parametrize("activations", ACTIVATIONS)

@@ -7,13 +7,29 @@ import torch.nn.functional as F
 from expecttest import assert_expected_inline
 
 import torch_fp8_ascend as fp8
-from tests import blocks, reference
-from tests.blocks import E8M0, FP4, PAIRINGS, block_call
 from tests.compiling import compiled, run_compiled
 from tests.devices import DEVICE, launches, refusal, set_target
-from tests.inputs import BF16, E4M3, E5M2, FP16, FP32, PAIRS, full, randn, scale
-from tests.opinfos import DEEPSEEK, MX, NV
-from tests.reference import assert_matches, values
+from tests.inputs import (
+    BF16,
+    DEEPSEEK,
+    E4M3,
+    E5M2,
+    E8M0,
+    FP4,
+    FP16,
+    FP32,
+    MX,
+    NV,
+    PAIRINGS,
+    PAIRS,
+    block_call,
+    full,
+    meaning,
+    randn,
+    scale,
+)
+from torch_fp8_ascend.testing import oracle
+from torch_fp8_ascend.testing.formats import assert_matches, values
 
 
 @pytest.fixture(autouse=True)
@@ -22,8 +38,12 @@ def portable_mx(monkeypatch):
 
 
 def with_codes(codes, k):
-    spread = values(codes.view(E8M0)).repeat(32, 1)[:, :k]
-    return blocks.on_device(codes, "1x32", spread)
+    scales = codes.contiguous().view(E8M0)
+    return meaning(scales, values(scales).repeat(32, 1)[:, :k])
+
+
+def mx_call(a, b, scale_a, scale_b):
+    return a, b, [scale_a], [3], [], [scale_b], [3], [], None, FP32
 
 
 @pytest.mark.parametrize("dtype", [E4M3, E5M2, FP4])
@@ -31,21 +51,21 @@ def test_the_whole_e8m0_range(dtype):
     """Every code meets one that brings the product back, though neither side fits in a float."""
     codes = torch.randperm(255).to(torch.uint8)
     k = 32 * len(codes)
-    a, w = blocks.operand(3, k, dtype), blocks.operand(16, k, dtype)
+    a, w = randn(3, k, dtype=dtype), randn(16, k, dtype=dtype)
     if dtype != FP4:
         a = (a.float() * torch.finfo(dtype).max / 8).to(dtype)
     scales = with_codes(codes.expand(3, -1), k), with_codes((254 - codes).expand(16, -1), k)
-    call = *blocks.arguments(2, a, w.t(), scales, MX, "plain"), None, FP32
+    call = mx_call(a, w.t(), *scales)
     result = torch._scaled_mm_v2(*call)
     assert np.isfinite(values(result)).all()
-    assert_matches(result, reference.scaled_mm_v2(*call))
+    assert_matches(result, oracle.scaled_mm_v2(*call))
 
 
 def test_extreme_codes_on_one_side_and_nan():
     codes = torch.tensor([[0], [1], [127], [254], [254], [255]], dtype=torch.uint8)
     a = torch.tensor([448, 448, 1, 2**-9, 0, 1])[:, None].expand(6, 32).to(E4M3).to(DEVICE)
     scales = with_codes(codes, 32), with_codes(torch.tensor([[127], [129]], dtype=torch.uint8), 32)
-    call = *blocks.arguments(2, a, full((32, 2), 1, E4M3), scales, MX, "plain"), None, FP32
+    call = mx_call(a, full((32, 2), 1, E4M3), *scales)
     right = np.outer([448 * 2.0**-127, 448 * 2.0**-126, 1, 2.0**118, 0, np.nan], [32, 128])
     np.testing.assert_array_equal(values(torch._scaled_mm_v2(*call)), right)
 
@@ -58,9 +78,9 @@ def native_mx(monkeypatch):
 @pytest.mark.parametrize(
     ("size", "layout", "dtypes", "native"),
     [
-        ((130, 140, 576), "plain", (E4M3, E4M3), True),
+        ((130, 140, 576), "strided", (E4M3, E4M3), True),
         ((3, 140, 192), "pairs", (E5M2, E5M2), True),
-        ((3, 140, 96), "plain", (E4M3, E4M3), False),
+        ((3, 140, 96), "strided", (E4M3, E4M3), False),
         ((3, 140, 128), "pairs", (E4M3, E5M2), False),
         ((3, 140, 128), "swizzled", (E4M3, E4M3), False),
     ],
@@ -68,22 +88,22 @@ def native_mx(monkeypatch):
 def test_dot_scaled_takes_only_what_ascend_reads_right(native_mx, size, layout, dtypes, native):
     call = *block_call(2, size, MX, layout, dtypes), randn(size[1]), FP32
     with fp8.record() as notes:
-        assert_matches(torch._scaled_mm_v2(*call), reference.scaled_mm_v2(*call))
+        assert_matches(torch._scaled_mm_v2(*call), oracle.scaled_mm_v2(*call))
         if native:
             result = compiled(lambda *x: torch._scaled_mm_v2(*x))(*call)
-            assert_matches(result, reference.scaled_mm_v2(*call))
+            assert_matches(result, oracle.scaled_mm_v2(*call))
     assert {"dot_scaled" in note.reason for note in notes} == {native}
 
 
 @pytest.mark.parametrize(
     ("recipes", "layout", "dtypes"),
-    [(DEEPSEEK, "plain", PAIRS[0]), (MX, "swizzled", PAIRS[1]), (NV, "swizzled", (FP4, FP4))],
+    [(DEEPSEEK, "strided", PAIRS[0]), (MX, "swizzled", PAIRS[1]), (NV, "swizzled", (FP4, FP4))],
 )
-def test_a_long_decode_sum_is_split_between_blocks(recipes, layout, dtypes):
+def test_split_k_cuts_between_blocks(recipes, layout, dtypes):
     call = *block_call(1, (2, 40, 8300), recipes, layout, dtypes), randn(40), None, FP32
     with launches() as kernels:
-        assert_matches(torch._scaled_mm(*call), reference.scaled_mm(*call))
-    assert kernels[-1] == "sum_splits_kernel"
+        assert_matches(torch._scaled_mm(*call), oracle.scaled_mm(*call))
+    assert kernels[-1] == "split_k_reduce_kernel"
 
 
 def test_the_functional_api_with_an_epilogue_and_dynamic_sizes():
@@ -93,19 +113,19 @@ def test_the_functional_api_with_an_epilogue_and_dynamic_sizes():
 
     a, b, (scale_a,), _, _, (scale_b,), _, _ = block_call(2, (40, 272, 400), DEEPSEEK)
     result, ran = run_compiled(layer, a, b, scale_a, scale_b, dynamic=True)
-    expected = reference.scaled_mm(a, b, scale_a, scale_b, out_dtype=BF16)
+    expected = oracle.scaled_mm(a, b, scale_a, scale_b, out_dtype=BF16)
     assert_matches(-result, expected)
     assert_matches(-layer(a, b, scale_a, scale_b), expected)
     assert ran == ["template"]
 
 
 def test_the_loose_labels_of_torch_npus_users():
-    for recipes, layout, label in ((MX, "pairs", 1), (DEEPSEEK, "plain", 4)):
+    for recipes, layout, label in ((MX, "pairs", 1), (DEEPSEEK, "strided", 4)):
         a, b, scale_a, scale_b = block_call(1, (5, 256, 256), recipes, layout)
         result = torch._scaled_mm_v2(
             a, b, [scale_a], [label], [], [scale_b], [label], [], None, FP32
         )
-        assert_matches(result, reference.scaled_mm(a, b, scale_a, scale_b, out_dtype=FP32))
+        assert_matches(result, oracle.scaled_mm(a, b, scale_a, scale_b, out_dtype=FP32))
 
 
 @pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "1x128", "128x128", "1x32"])
@@ -114,11 +134,11 @@ def test_weight_only(recipe, wide, narrow, m):
     x, bias = randn(m, 200, dtype=wide), randn(140)
     w, w_scale = fp8.quantize(randn(140, 200) * scale(140, 1), recipe, narrow)
     grid = values(w_scale).reshape(len(w_scale), -1)
-    spread = reference.spread(grid, recipe, w.shape) if "x" in recipe else grid
-    sums = reference.blockwise_sum(values(x), values(w), 1.0, spread, on_hopper=False)
+    spread = oracle.per_element(grid, recipe, w.shape) if "x" in recipe else grid
+    sums = oracle.product(values(x), values(w), 1.0, spread)
     with launches() as kernels:
         result = torch.ops.fp8_ascend.weight_only_linear(x[None], w, w_scale, bias)
-    assert_matches(result[0], reference.finished(*sums, values(bias), None, wide))
+    assert_matches(result[0], oracle.finished(*sums, values(bias), None, wide))
     assert kernels == ["scaled_mm_kernel"]
     op = torch.ops.fp8_ascend.weight_only_linear.default
     torch.library.opcheck(op, (x, w, w_scale, bias), test_utils="test_faketensor")
@@ -129,16 +149,18 @@ def test_weight_only(recipe, wide, narrow, m):
 @pytest.mark.parametrize("version", [1, 2])
 def test_stock_cuda_reads_the_same_layouts(recipes, version):
     """Its strides are those that cuBLAS demands."""
-    m, n, k = 256, 384, 512
-    a, w, scales = randn(m, k, dtype=E4M3), randn(n, k, dtype=E4M3), []
-    for side, rows, recipe, partner in (("a", m, *recipes), ("b", n, *recipes[::-1])):
-        grid, spread = blocks.draw(recipe, rows, k)
-        grid = grid.t().contiguous().t() if recipe == "1x128" else grid
-        laid_out = blocks.lay_out(grid, recipe, side, version, partner, "plain")
-        scales.append(blocks.on_device(laid_out, recipe, spread))
-    op = torch._scaled_mm if version == 1 else torch._scaled_mm_v2
-    call = *blocks.arguments(version, a, w.t(), scales, recipes, "plain"), None
-    expected = reference.scaled_mm(a, w.t(), *scales, out_dtype=BF16)
+    op, call = (torch._scaled_mm, torch._scaled_mm_v2)[version - 1], []
+    for x in block_call(version, (256, 384, 512), recipes):
+        (scales,) = x if isinstance(x, list) and x and torch.is_tensor(x[0]) else [x]
+        is_a = len(call) == 2
+        if hasattr(scales, "per_element") and recipes[not is_a] == "1x128":
+            along_rows = is_a or version == 2
+            laid_out = scales.t().contiguous().t() if along_rows else scales.contiguous()
+            scales = meaning(laid_out, scales.per_element)
+            x = scales if version == 1 else [scales]
+        call.append(x)
+    call.append(None)
+    expected = (oracle.scaled_mm, oracle.scaled_mm_v2)[version - 1](*call, out_dtype=BF16)
     assert_matches(op(*call, out_dtype=BF16), expected)
     fp8.disable("cuda")
     assert_matches(op(*call, out_dtype=BF16), expected)

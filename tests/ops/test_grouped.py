@@ -6,13 +6,22 @@ import torch
 import torch.nn.functional as F
 
 import torch_fp8_ascend as fp8
-from tests import blocks, reference
-from tests.blocks import grouped_call
 from tests.compiling import compiled
 from tests.devices import DEVICE, needs_hardware
-from tests.inputs import BF16, E4M3, FP32, LAYOUTS, randn
-from tests.opinfos import DEEPSEEK, MX
-from tests.reference import assert_matches, values
+from tests.inputs import (
+    BF16,
+    DEEPSEEK,
+    E4M3,
+    FP32,
+    LAYOUTS,
+    MX,
+    grouped_call,
+    matrix,
+    meaning,
+    randn,
+)
+from torch_fp8_ascend.testing import oracle
+from torch_fp8_ascend.testing.formats import assert_matches, values
 
 ROWS = "rowwise", "rowwise"
 SHAPES = {"m": (40, 24, 64), "n": (24, 40, 64), "k": (24, 24, 40)}
@@ -28,7 +37,7 @@ def test_bad_offsets_are_clamped(cut, ends):
     """The interpreter would crash, or read NaN, if an address left its tensor."""
     *tensors, _ = grouped_call(1, cut, (10, 10, 20), SHAPES[cut], DEEPSEEK)
     call = *tensors, offsets(*ends), None, None, FP32
-    assert_matches(torch._scaled_grouped_mm(*call), reference.grouped_mm(*call))
+    assert_matches(torch._scaled_grouped_mm(*call), oracle.grouped_mm(*call))
 
 
 @pytest.mark.parametrize("cut", ["m", "k"])
@@ -54,22 +63,22 @@ def test_no_groups():
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_operands_may_have_any_strides(layout):
     *_, scale_a, scale_b, offs = grouped_call(1, "m", (17, 23), SHAPES["m"], ROWS)
-    experts = LAYOUTS[layout](4 * 24, 64, E4M3).unflatten(0, (4, 24))[1::2]
-    call = LAYOUTS[layout](40, 64, E4M3), experts.mT, scale_a, scale_b, offs, None, None, FP32
-    assert_matches(torch._scaled_grouped_mm(*call), reference.grouped_mm(*call))
+    experts = matrix(layout, 4 * 24, 64, E4M3).unflatten(0, (4, 24))[1::2]
+    call = matrix(layout, 40, 64, E4M3), experts.mT, scale_a, scale_b, offs, None, None, FP32
+    assert_matches(torch._scaled_grouped_mm(*call), oracle.grouped_mm(*call))
 
 
 def test_weight_gradients_from_row_major_activations():
     *_, scale_a, scale_b, offs = grouped_call(1, "k", (150, 170), (24, 40, 320), MX, "swizzled")
     call = randn(320, 24, dtype=E4M3).t(), randn(320, 40, dtype=E4M3), scale_a, scale_b, offs
-    assert_matches(torch._scaled_grouped_mm(*call), reference.grouped_mm(*call))
+    assert_matches(torch._scaled_grouped_mm(*call), oracle.grouped_mm(*call))
 
 
 def test_torch_npus_spelling_of_mx():
     a, b, scale_a, scale_b, offs = grouped_call(1, "m", (40,), SHAPES["m"], MX, "pairs")
     sides = [scale_a], [1], [], [scale_b[0]], [1], []
     result = torch._scaled_grouped_mm_v2(a, b, *sides, offs, None, BF16, (1,))
-    assert_matches(result, reference.grouped_mm(a, b, scale_a, scale_b, offs))
+    assert_matches(result, oracle.grouped_mm(a, b, scale_a, scale_b, offs))
 
 
 def test_quantised_experts_through_the_functional_api_compiled_with_any_token_count():
@@ -85,10 +94,10 @@ def test_quantised_experts_through_the_functional_api_compiled_with_any_token_co
         torch._dynamo.mark_dynamic(x, 0)
         result, a, b, *grids = layer(x, w, offs)
         scales = [
-            blocks.on_device(grid, recipe, reference.spread(values(grid), recipe, data.shape))
+            meaning(grid, oracle.per_element(values(grid), recipe, data.shape))
             for grid, recipe, data in zip(grids, DEEPSEEK, (a, b), strict=True)
         ]
-        assert_matches(result, reference.grouped_mm(a, b.mT, *scales, offs))
+        assert_matches(result, oracle.grouped_mm(a, b.mT, *scales, offs))
 
 
 @needs_hardware
@@ -101,7 +110,7 @@ def test_a_captured_graph_follows_new_offsets():
         result = torch._scaled_grouped_mm(*tensors, offs)
     offs.copy_(offsets(31, 40))
     graph.replay()
-    assert_matches(result, reference.grouped_mm(*tensors, offs))
+    assert_matches(result, oracle.grouped_mm(*tensors, offs))
 
 
 @pytest.mark.cuda
@@ -109,10 +118,10 @@ def test_a_captured_graph_follows_new_offsets():
 def test_stock_cuda_reads_the_same_layouts(cut):
     size = [320 if cut == name else 64 for name in "mnk"]
     call = grouped_call(1, cut, (48, 208, 64), size, ROWS)
-    assert_matches(torch._scaled_grouped_mm(*call, out_dtype=BF16), reference.grouped_mm(*call))
+    assert_matches(torch._scaled_grouped_mm(*call, out_dtype=BF16), oracle.grouped_mm(*call))
     fp8.disable("cuda")
     stock = torch._scaled_grouped_mm(*call, out_dtype=BF16)
-    assert_matches(stock, reference.grouped_mm(*call, fast=True))
+    assert_matches(stock, oracle.grouped_mm(*call, use_fast_accum=True))
 
 
 def test_no_tokens_and_no_wait_for_the_offsets(monkeypatch):

@@ -6,13 +6,23 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests import reference
-from tests.blocks import FP4, block_call, grouped_call
 from tests.devices import DEVICE, ON_DOUBLE, needs_hardware
-from tests.inputs import BF16, E4M3, gemm_inputs, randn
-from tests.opinfos import DEEPSEEK, MX, NV
-from tests.reference import assert_matches
-from torch_fp8_ascend.ops import repeats
+from tests.inputs import (
+    BF16,
+    DEEPSEEK,
+    E4M3,
+    FP4,
+    MX,
+    NV,
+    block_call,
+    gemm_inputs,
+    grouped_call,
+    randn,
+)
+from torch_fp8_ascend.kernels.launch import Launch
+from torch_fp8_ascend.runtime import launch_cache
+from torch_fp8_ascend.testing import oracle
+from torch_fp8_ascend.testing.formats import assert_matches
 
 backend = torch.get_device_module(DEVICE)
 
@@ -22,10 +32,7 @@ def plain_call(layout):
 
 
 CALLS = {
-    **{
-        x: functools.partial(plain_call, x)
-        for x in ("k_contiguous", "row_contiguous", "odd_offset")
-    },
+    **{x: functools.partial(plain_call, x) for x in ("k_major", "mn_major", "odd_offset")},
     "128-block": lambda: ("_scaled_mm", *block_call(1, (24, 48, 160), DEEPSEEK, reverse=True)),
     "MX": lambda: ("_scaled_mm", *block_call(1, (24, 48, 160), MX, "pairs")),
     "NVFP4": lambda: (
@@ -44,8 +51,6 @@ CALLS = {
 
 @pytest.mark.parametrize("name", CALLS)
 def test_allocates_only_its_output_and_never_syncs(monkeypatch, name):
-    from torch_fp8_ascend.kernels import gemm, grouped
-
     class Seen(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             if not op.is_view and op.namespace == "aten":
@@ -57,10 +62,8 @@ def test_allocates_only_its_output_and_never_syncs(monkeypatch, name):
             return lambda **arguments: ops.append("launch")
 
     ops = []
-    monkeypatch.setattr(gemm, "scaled_mm_kernel", Kernel())
-    monkeypatch.setattr(grouped, "grouped_mm_kernel", Kernel())
-    monkeypatch.setattr(repeats, "known", {})
-    monkeypatch.setattr(repeats, "is_interpreted", lambda: True)  # or CUDA would skip `Kernel`
+    monkeypatch.setattr("torch_fp8_ascend.kernels.gemm.builder.assemble", lambda *_, **__: Kernel())
+    monkeypatch.setattr(launch_cache, "entries", {})
     op, *call = CALLS[name]()
     kernel = torch.library.get_kernel(f"aten::{op}", torch._C._dispatch_key_for_device(DEVICE))
     with Seen():
@@ -76,17 +79,17 @@ def backend_only():
 
 
 @needs_hardware
-def test_a_new_m_reuses_a_compiled_kernel():
-    from torch_fp8_ascend.kernels.gemm import scaled_mm_kernel
+def test_a_new_m_reuses_a_compiled_kernel(monkeypatch):
+    def run(launch, options):
+        stock(launch, options)
+        binaries.add(launch.compiled)
 
-    def variants():
-        return sum(len(cache[0]) for cache in scaled_mm_kernel.device_caches.values())
-
-    torch._scaled_mm(*gemm_inputs(2, 64, 64))
-    before = variants()
-    for m in range(3, 17):
+    stock, binaries = Launch.run, set()
+    monkeypatch.setattr(Launch, "run", run)
+    monkeypatch.setattr(launch_cache, "entries", {})
+    for m in range(2, 17):
         torch._scaled_mm(*gemm_inputs(m, 64, 64))
-    assert variants() == before > 0
+    assert len(binaries) == 1 and None not in binaries
 
 
 @needs_hardware
@@ -99,14 +102,14 @@ def test_graph_capture():
         result = torch._scaled_mm(*call)
     call[0].view(torch.uint8).copy_(randn(48, 512, dtype=E4M3).view(torch.uint8))
     graph.replay()
-    assert_matches(result, reference.scaled_mm(*call))
+    assert_matches(result, oracle.scaled_mm(*call))
 
 
 @needs_hardware
 def test_an_output_past_2_to_the_31_elements():
     a, b, scale_a, scale_b = gemm_inputs(2**16 + 128, 2**15, 32)
     result = torch._scaled_mm(a, b, scale_a, scale_b)
-    assert_matches(result[-200:], reference.scaled_mm(a[-200:], b, scale_a[-200:], scale_b))
+    assert_matches(result[-200:], oracle.scaled_mm(a[-200:], b, scale_a[-200:], scale_b))
 
 
 @pytest.mark.npu
@@ -119,7 +122,7 @@ def test_runs_on_the_tensors_device_and_its_current_stream():
         result = torch._scaled_mm(*call)
         assert backend.current_device() == 0
     stream.synchronize()
-    assert_matches(result, reference.scaled_mm(*call))
+    assert_matches(result, oracle.scaled_mm(*call))
     if ON_DOUBLE:
         import npu_double
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import torch_fp8_ascend as fp8
-from tests import reference
+from tests.comparing import assert_same_bits
 from tests.compiling import compiled
 from tests.inputs import (
     BF16,
@@ -15,7 +15,8 @@ from tests.inputs import (
     randn,
     scale,
 )
-from tests.reference import assert_matches
+from torch_fp8_ascend.testing import oracle
+from torch_fp8_ascend.testing.formats import assert_matches, values
 
 pytestmark = pytest.mark.npu
 NZ = 29
@@ -35,7 +36,7 @@ def test_the_stock_int8_failure_and_our_fix():
     with pytest.raises(RuntimeError, match=r"(?s)aclnnQuantMatmulV5.*161002.*INT8"):
         torch._scaled_mm(*call)
     fp8.enable("npu")
-    assert_matches(torch._scaled_mm(*call), reference.scaled_mm(*call))
+    assert_matches(torch._scaled_mm(*call), oracle.scaled_mm(*call))
 
 
 def linear(a, weight, scale_a, scale_b):
@@ -45,7 +46,7 @@ def linear(a, weight, scale_a, scale_b):
 @pytest.mark.parametrize("mode", ["eager", "compiled"])
 def test_an_nz_operand_is_converted_even_if_traced_as_ordinary(mode):
     a, weight, scales = randn(24, 96, dtype=E4M3), randn(56, 96, dtype=E4M3), (scale(1), scale(40))
-    expected = reference.scaled_mm(a, weight[16:].t(), *scales, out_dtype=FP32)
+    expected = oracle.scaled_mm(a, weight[16:].t(), *scales, out_dtype=FP32)
     run = linear if mode == "eager" else compiled(linear)
     assert_matches(run(a, weight, *scales), expected)
     with torch.compiler.set_stance("fail_on_recompile"):
@@ -60,11 +61,9 @@ def test_the_format_check_does_not_let_inductor_reuse_a_weight():
         return a
 
     a, weight, s = randn(64, 64, dtype=E4M3), randn(64, 64, dtype=E4M3), scale(1)
-    before = reference.values(a), reference.values(weight)
-    reference.assert_same_bits(compiled(two_layers)(a, weight, s), two_layers(a, weight, s))
-    assert (reference.values(a) == before[0]).all() and (
-        reference.values(weight) == before[1]
-    ).all()
+    before = values(a), values(weight)
+    assert_same_bits(compiled(two_layers)(a, weight, s), two_layers(a, weight, s))
+    assert (values(a) == before[0]).all() and (values(weight) == before[1]).all()
 
 
 def test_an_nz_out_is_refused():
@@ -76,10 +75,10 @@ def test_mixed_operands_need_widening(monkeypatch):
     """The double misreads them as the chip does, so the tests of mixed pairs can fail."""
     import dataclasses
 
-    from torch_fp8_ascend import targets
+    from torch_fp8_ascend import backends
 
     call = *gemm_inputs(16, 32, 64, (E4M3, torch.float8_e5m2)), None, None, BF16
-    trusting = dataclasses.replace(targets.target_for(call[0].device), mixed_dot=True)
-    monkeypatch.setattr(targets, "target_for", lambda device: trusting)
+    trusting = dataclasses.replace(backends.target_for(call[0].device), mixed_dot=True)
+    monkeypatch.setattr(backends, "target_for", lambda device: trusting)
     with pytest.raises(AssertionError, match="elements are wrong"):
-        assert_matches(torch._scaled_mm(*call), reference.scaled_mm(*call))
+        assert_matches(torch._scaled_mm(*call), oracle.scaled_mm(*call))

@@ -8,11 +8,13 @@ from torch.testing._internal.common_device_type import (
     ops,
 )
 from torch.testing._internal.common_utils import TestCase
+from torch.utils._pytree import tree_leaves
 
+from tests.comparing import opcheck
 from tests.devices import DEVICE, launches
 from tests.inputs import E4M3, FP32, full
-from tests.opinfos import op_db
-from tests.reference import assert_matches, opcheck, values
+from tests.opinfos import op_db, own_op_db
+from torch_fp8_ascend.testing.formats import assert_matches, values
 
 
 def call(function, sample, **more):
@@ -47,7 +49,30 @@ class TestOps(TestCase):
                 assert_matches(out, expected)
                 assert len(kernels) == has_work(op, sample, out)
 
-    @ops(op_db, dtypes=OpDTypes.none)
+    @ops(own_op_db)
+    def test_our_own_ops_match_float64(self, device, dtype, op):
+        for sample in op.sample_inputs(device, dtype):
+            with launches() as kernels:
+                results = tree_leaves(call(op, sample))
+            right = call(op.ref, sample)
+            for result, expected in zip(
+                results, right if type(right) is list else [right], strict=True
+            ):
+                assert_matches(result, expected)
+            assert bool(kernels) == bool(sample.input.numel() and results[0].numel())
+        opcheck(getattr(torch.ops.fp8_ascend, op.name).default, sample.input, *sample.args)
+
+    @ops(op_db + own_op_db, dtypes=OpDTypes.none)
+    def test_samples_are_on_the_device_asked_for(self, device, op):
+        dtype = min(op.dtypes, key=str)
+        samples = [
+            *op.sample_inputs("meta", dtype),
+            next(iter(op.error_inputs("meta"))).sample_input,
+        ]
+        leaves = tree_leaves([(x.input, x.args, x.kwargs) for x in samples])
+        assert {x.device.type for x in leaves if torch.is_tensor(x)} == {"meta"}
+
+    @ops(op_db + own_op_db, dtypes=OpDTypes.none)
     def test_errors_come_before_any_write(self, device, op):
         for bad in op.error_inputs(device):
             with launches() as kernels:

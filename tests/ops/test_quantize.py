@@ -3,18 +3,16 @@
 import numpy as np
 import pytest
 import torch
-import triton
-import triton.language as tl
 from expecttest import assert_expected_inline
 from torch.nn.functional import ScalingType
 
 import torch_fp8_ascend as fp8
-from tests import reference
+from tests.comparing import assert_same_bits, opcheck
 from tests.compiling import compiled
 from tests.devices import DEVICE, launches, refusal
 from tests.inputs import BF16, E4M3, E5M2, FP16, FP32, full, randn, scale
-from tests.reference import assert_matches, assert_same_bits, opcheck, values
-from torch_fp8_ascend.kernels.scales import divide, divide_by_large, divide_by_scale
+from torch_fp8_ascend.testing import oracle
+from torch_fp8_ascend.testing.formats import assert_matches, rounded, values
 
 each_recipe = pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
 
@@ -35,9 +33,7 @@ INPUTS = {
 
 def assert_quantized(data, scales, x, recipe, dtype):
     assert (data.dtype, scales.dtype) == (dtype, FP32) and data.is_contiguous()
-    for got, right in zip(
-        (data, scales), reference.quantize(x, recipe == "rowwise", dtype), strict=True
-    ):
+    for got, right in zip((data, scales), oracle.quantize(x, recipe, dtype), strict=True):
         np.testing.assert_array_equal(values(got), right, strict=True)
 
 
@@ -51,9 +47,7 @@ def test_there_and_back(name, recipe, wide, narrow):
         back = fp8.dequantize(data, scales, wide)
     assert_quantized(data, scales, x, recipe, narrow)
     product = values(data) * values(scales).reshape(scales.shape if scales.numel() != 1 else ())
-    np.testing.assert_array_equal(
-        values(back), reference.rounded(reference.rounded(product, FP32), wide)
-    )
+    np.testing.assert_array_equal(values(back), rounded(rounded(product, FP32), wide))
     assert len(kernels) == ((2 if recipe == "rowwise" else 3) if x.numel() else 0)
 
 
@@ -78,53 +72,6 @@ def test_zeros_get_a_finite_scale_and_nan_stays_visible(k):
     assert np.isnan(values(fp8.quantize(x.to(DEVICE), "tensorwise")[1]))
 
 
-@triton.jit
-def division_table_kernel(x, y, by_scale, by_block):
-    i = tl.arange(0, 256)
-    top, bottom = tl.load(x + i)[None, :], tl.load(y + tl.program_id(0) + tl.arange(0, 1))[:, None]
-    offsets = tl.program_id(0) * 256 + i[None, :]
-    tl.store(by_scale + offsets, divide_by_scale(top, bottom, True))
-    tl.store(by_block + offsets, divide(top, bottom, True))
-
-
-@pytest.mark.parametrize("size", [1e-44, 1e-36, 1e-15, 1.0, 1e20, 1e36])
-def test_hoppers_division_is_ieees(size):
-    special = torch.tensor([0.0, -0.0, float("inf"), float("nan")])
-    x = torch.cat([special, torch.randn(252) * 30 * size])
-    y = torch.cat([special[[0, 2, 3]], (torch.rand(125) + 1) * size])
-    by_scale, by_block = (torch.empty(128, 256, device=DEVICE) for _ in range(2))
-    division_table_kernel[(128,)](x.to(DEVICE), y.to(DEVICE), by_scale, by_block)
-    right = x / y[:, None]
-    assert_same_bits(by_scale, right)
-    assert torch.equal(by_scale.cpu()[3:, :2].signbit(), right[3:, :2].signbit())
-    torch.testing.assert_close(
-        by_block.cpu(), right, rtol=2**-21 if size > 1e-38 else 0.1, atol=0, equal_nan=True
-    )
-
-
-@triton.jit
-def special_divisions_kernel(x, y, from_amax, by_large):
-    i = tl.program_id(0) * 256 + tl.arange(0, 256)[None, :]
-    top, bottom = tl.load(x + i), tl.load(y + tl.program_id(0) + tl.arange(0, 1))[:, None]
-    tl.store(from_amax + i, divide_by_scale(top, bottom, True, True))
-    tl.store(by_large + i, divide_by_large(top, bottom, True))
-
-
-def test_hoppers_shorter_divisions():
-    """One is for quotients within FP8's range, and the other for divisors of 1 or more."""
-    y = torch.cat([torch.logspace(-126, 119, 126, base=2), torch.tensor([torch.inf, torch.nan])])
-    x = (torch.rand(128, 256) * 2 - 1) * 448 * y.nan_to_num(1.0, 1.0)[:, None]
-    x[:, :2], x[-2, 2] = torch.tensor([0.0, -0.0]), torch.inf
-    from_amax, by_large = (torch.empty(128, 256, device=DEVICE) for _ in range(2))
-    special_divisions_kernel[(128,)](x.to(DEVICE), y.to(DEVICE), from_amax, by_large)
-    right, large = x / y[:, None], ~(y < 1)
-    assert_same_bits(from_amax, right)
-    assert torch.equal(from_amax.cpu()[:-1, :2].signbit(), right[:-1, :2].signbit())
-    torch.testing.assert_close(
-        by_large.cpu()[large], right[large], rtol=2**-23, atol=0, equal_nan=True
-    )
-
-
 @each_recipe
 @pytest.mark.parametrize("shape", [(130, 70), (1, 40), (4200, 3), (0, 5)])
 def test_with_transpose(recipe, shape):
@@ -140,7 +87,7 @@ def test_with_transpose(recipe, shape):
 def test_results_are_ready_for_a_gemm(recipe):
     (a, scale_a), (w, scale_w) = (fp8.quantize(randn(rows, 64), recipe) for rows in (24, 48))
     call = a, w.t(), scale_a, scale_w.t(), None, None, FP32
-    assert_matches(torch._scaled_mm(*call), reference.scaled_mm(*call))
+    assert_matches(torch._scaled_mm(*call), oracle.scaled_mm(*call))
     assert_same_bits(fp8.dequantize(w.t(), scale_w.t(), BF16), fp8.dequantize(w, scale_w, BF16).t())
 
 

@@ -6,11 +6,12 @@ import torch
 from torch.nn.functional import ScalingType
 
 import torch_fp8_ascend as fp8
-from tests import blocks, reference
+from tests.comparing import assert_same_bits, opcheck
 from tests.compiling import compiled
 from tests.devices import DEVICE, launches
-from tests.inputs import BF16, E4M3, E5M2, FP16, FP32, randn, scale
-from tests.reference import assert_matches, assert_same_bits, opcheck, values
+from tests.inputs import BF16, E4M3, E5M2, FP16, FP32, PAIRINGS, randn, scale
+from torch_fp8_ascend.testing import oracle
+from torch_fp8_ascend.testing.formats import assert_matches, rounded, values
 
 RECIPES = "1x128", "128x128", "1x32"
 each_recipe = pytest.mark.parametrize("recipe", RECIPES)
@@ -18,16 +19,14 @@ each_recipe = pytest.mark.parametrize("recipe", RECIPES)
 
 def plain_grid(scales, recipe, k):
     grid = values(scales)
-    return (
-        grid.reshape(*grid.shape[:-2], -1)[..., : blocks.ceil(k, 32)] if recipe == "1x32" else grid
-    )
+    return grid.reshape(*grid.shape[:-2], -1)[..., : -(-k // 32)] if recipe == "1x32" else grid
 
 
 def assert_quantized(data, scales, x, recipe):
-    right, grid = reference.quantize_blocks(x, recipe, data.dtype)
+    right, grid = oracle.quantize(x, recipe, data.dtype)
     np.testing.assert_array_equal(values(data), right, strict=True)
     np.testing.assert_array_equal(plain_grid(scales, recipe, x.shape[-1]), grid, strict=True)
-    return right * reference.spread(grid, recipe, x.shape)
+    return right * oracle.per_element(grid, recipe, x.shape)
 
 
 @each_recipe
@@ -47,7 +46,7 @@ def test_there_and_back(recipe, shape, wide, narrow):
         data, scales = fp8.quantize(x, recipe, narrow)
         back = fp8.dequantize(data, scales, wide)
     product = assert_quantized(data, scales, x, recipe)
-    right = reference.rounded(reference.rounded(product, FP32), wide)
+    right = rounded(rounded(product, FP32), wide)
     np.testing.assert_array_equal(values(back), right)
     assert len(kernels) == 2 and data.is_contiguous() and scales.is_contiguous()
 
@@ -80,16 +79,16 @@ def test_empty(recipe, shape):
     assert scales.numel() == 0 and fp8.dequantize(data, scales, BF16).shape == shape
 
 
-@pytest.mark.parametrize("recipes", [*blocks.PAIRINGS, ("1x32", "1x32")], ids=" by ".join)
+@pytest.mark.parametrize("recipes", [*PAIRINGS, ("1x32", "1x32")], ids=" by ".join)
 def test_results_are_ready_for_a_gemm(recipes):
     (a, scale_a), (w, scale_w) = map(fp8.quantize, (randn(24, 200), randn(140, 200)), recipes)
     b, scale_b = w.t(), scale_w.transpose(0, 1)
-    scale_a.spread, scale_b.spread = (
-        reference.spread(plain_grid(scales, recipe, 200), recipe, data.shape)
+    scale_a.per_element, scale_b.per_element = (
+        oracle.per_element(plain_grid(scales, recipe, 200), recipe, data.shape)
         for data, scales, recipe in zip((a, w), (scale_a, scale_w), recipes, strict=True)
     )
     call = a, b, scale_a, scale_b, None, None, FP32
-    assert_matches(torch._scaled_mm(*call), reference.scaled_mm(*call))
+    assert_matches(torch._scaled_mm(*call), oracle.scaled_mm(*call))
     assert_same_bits(fp8.dequantize(b, scale_b, BF16), fp8.dequantize(w, scale_w, BF16).t())
 
 
@@ -111,6 +110,6 @@ def test_with_transpose_opcheck_and_compile(recipe):
 @pytest.mark.parametrize("narrow", [E4M3, E5M2])
 def test_a_cast_with_a_given_scale_saturates(narrow):
     x, given = randn(5, 70, dtype=BF16), scale() * 2 / torch.finfo(narrow).max
-    right = reference.rounded(reference.rounded(values(x) / values(given), FP32), narrow)
+    right = rounded(rounded(values(x) / values(given), FP32), narrow)
     np.testing.assert_array_equal(values(torch.ops.fp8_ascend.cast(x, given, narrow)), right)
     opcheck(torch.ops.fp8_ascend.cast.default, x, given, narrow)

@@ -5,15 +5,10 @@ import pytest
 import torch
 
 import torch_fp8_ascend as fp8
-from tests import reference
 from tests.compiling import compiled
-from tests.devices import launches
+from tests.devices import DEVICE, launches
 from tests.inputs import (
     BF16,
-    BLOCK_1X32,
-    BLOCK_1X128,
-    BLOCK_128X128,
-    DEVICE,
     E4M3,
     E5M2,
     FP32,
@@ -24,7 +19,10 @@ from tests.inputs import (
     randn,
     scale,
 )
-from tests.reference import assert_matches, values
+from torch_fp8_ascend.testing import oracle
+from torch_fp8_ascend.testing.formats import assert_matches, values
+
+BLOCK_1X32, BLOCK_1X128, BLOCK_128X128 = 3, 4, 5
 
 
 @pytest.fixture(params=["eager", "compiled"])
@@ -67,7 +65,7 @@ def test_row_major_b(run):
 def test_contraction_dim_on_square_inputs(run):
     a, b, scales = randn(32, 32, dtype=E4M3), randn(32, 32, dtype=E4M3), (scale(1), scale(1))
     result = run(torch._scaled_mm_v2, *as_v2(a, b, *scales, None, FP32, (1, 1)))
-    assert_matches(result, reference.scaled_mm(a, b.t(), *scales, out_dtype=FP32))
+    assert_matches(result, oracle.scaled_mm(a, b.t(), *scales, out_dtype=FP32))
 
 
 @pytest.mark.parametrize(
@@ -102,7 +100,7 @@ def test_long_sums_of_positive_terms(k, out_dtype, fast):
     """Terms of one sign are the hard case: a narrow accumulator drops them once it has grown."""
     a, w = ((torch.rand(16, k) + 0.5).to(E4M3).to(DEVICE) for _ in range(2))
     call = a, w.t(), scale(16, 1) / k, scale(1, 16) * 100, None, None, out_dtype, fast
-    assert_matches(torch._scaled_mm(*call), reference.scaled_mm(*call))
+    assert_matches(torch._scaled_mm(*call), oracle.scaled_mm(*call))
 
 
 DEEPSEEK_B = [[1.0, 2.0], [3.0, 4.0]]
@@ -153,4 +151,4 @@ def test_a_device_that_cannot_copy_fp8(monkeypatch):
     a, b = randn(32, 64, dtype=E4M3)[::2, ::2], randn(64, 48, dtype=E4M3)[::2, ::3]
     call = a, b, scale(), scale()
     out = full((16, 32), 0, E4M3)[:, ::2]
-    assert_matches(torch._scaled_mm(*call, out=out), reference.scaled_mm(*call))
+    assert_matches(torch._scaled_mm(*call, out=out), oracle.scaled_mm(*call))

@@ -9,7 +9,6 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import torch_fp8_ascend as fp8
-from tests import reference
 from tests.devices import DEVICE, launches, refusal
 from tests.inputs import (
     BF16,
@@ -24,7 +23,8 @@ from tests.inputs import (
     randn,
     scale,
 )
-from tests.reference import assert_matches, values
+from torch_fp8_ascend.testing import oracle
+from torch_fp8_ascend.testing.formats import assert_matches, values
 
 sizes = st.one_of(st.integers(0, 40), st.sampled_from([64, 127, 128, 129, 256, 257, 513]))
 layouts = st.sampled_from(list(LAYOUTS))
@@ -52,7 +52,7 @@ def test_random_calls(shape, dtypes, layouts, per_row, bias, out_dtype, fast):
     scales = [s if keep else scale() for s, keep in zip(scales, per_row, strict=True)]
     call = a, b, *scales, randn(shape[1]) if bias else None, scale(), out_dtype, fast
     with launches() as kernels:
-        assert_matches(torch._scaled_mm(*call), reference.scaled_mm(*call))
+        assert_matches(torch._scaled_mm(*call), oracle.scaled_mm(*call))
     assert len(kernels) == all(shape)
 
 
@@ -61,7 +61,7 @@ def test_the_reference_notices_one_wrong_element():
     result = torch._scaled_mm(*call).cpu()
     result[divmod(int(result.argmax()), 32)] *= 1.05
     with pytest.raises(AssertionError, match="1 of 512 elements are wrong"):
-        assert_matches(result, reference.scaled_mm(*call))
+        assert_matches(result, oracle.scaled_mm(*call))
 
 
 @pytest.mark.parametrize("which", ["a", "a_transposed", "b", "out"])
@@ -74,14 +74,14 @@ def test_offsets_past_2_to_the_31(which):
     a, b, *scales = gemm_inputs(32, 32, 32)
     a, b = {"a": big, "a_transposed": big.t()}.get(which, a), big.t() if which == "b" else b
     result = torch._scaled_mm(a, b, *scales, **{"out": big} if which == "out" else {})
-    assert_matches(result, reference.scaled_mm(a, b, *scales))
+    assert_matches(result, oracle.scaled_mm(a, b, *scales))
 
 
 def test_out_gives_the_dtype():
     tensors = gemm_inputs(16, 32, 64)
     for op, call in ((torch._scaled_mm, tensors), (torch._scaled_mm_v2, as_v2(*tensors))):
         result = op(*call, out=full((16, 32), "nan"))
-        assert_matches(result, reference.scaled_mm(*tensors, out_dtype=FP32))
+        assert_matches(result, oracle.scaled_mm(*tensors, out_dtype=FP32))
 
 
 @pytest.mark.parametrize(
@@ -90,13 +90,13 @@ def test_out_gives_the_dtype():
 def test_out_may_be_any_view_and_nothing_else_is_written(window):
     tensors, whole = gemm_inputs(16, 32, 64), full((40, 64), 1e6)
     torch._scaled_mm(*tensors, out=window(whole))
-    assert_matches(window(whole), reference.scaled_mm(*tensors, out_dtype=FP32))
+    assert_matches(window(whole), oracle.scaled_mm(*tensors, out_dtype=FP32))
     assert (values(whole) != 1e6).sum() == 16 * 32
 
 
 def test_out_may_be_an_operand():
     a, b, *scales = gemm_inputs(144, 528, 528)
-    expected = reference.scaled_mm(a, b, *scales)
+    expected = oracle.scaled_mm(a, b, *scales)
     assert_matches(torch._scaled_mm(a, b, *scales, out=a), expected)
 
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from torch_fp8_ascend.cli import demo, doctor, stress, tune
-from torch_fp8_ascend.cli.devices import CommandError
+from torch_fp8_ascend.diagnostics.devices import CommandError
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,1 +1,1 @@
-"""Triton source and thin launchers. Nothing here knows the dispatcher or picks a chip."""
+"""Portable Triton kernels, which are the ones that Ascend runs. Nothing here picks a chip."""

@@ -1,27 +1,43 @@
-"""Narrow formats to and from their bytes, for chips that lack the types. Templates splice these."""
+"""Narrow formats to and from their bytes, for chips that lack the types.
 
+Shifted into place in an fp16, a code is its value times a power of two, subnormals included.
+"""
+
+import torch
 import triton
 import triton.language as tl
 
 
 @triton.jit
-def decode(codes: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """The exact fp16 value of each code.
-
-    Shifted into place, a code is its value times a power of two, subnormals included.
-    """
+def decode_e4m3(codes: tl.tensor) -> tl.tensor:
     bits = codes.to(tl.int8, bitcast=True).to(tl.int16)
-    if FORMAT == "e5m2":
-        values = (bits << 8).to(tl.float16, bitcast=True)
-    elif FORMAT == "e4m3":
-        # The sign was extended, and one copy of it is cleared from the top of the exponent.
-        small = ((bits << 7) & -0x4001).to(tl.float16, bitcast=True)
-        # NaN's code would be 480. Only it overflows here, and infinity times 0 is NaN.
-        values = (small * 35840.0 * 0.0 + small * 256.0).to(tl.float16)
-    else:
-        bits = ((bits & 7) << 9) | ((bits >> 3) << 15)
-        values = (bits.to(tl.float16, bitcast=True) * 16384.0).to(tl.float16)
-    return values
+    # The sign was extended, and one copy of it is cleared from the top of the exponent.
+    small = ((bits << 7) & -0x4001).to(tl.float16, bitcast=True)
+    # NaN's code would be 480. Only it overflows here, and infinity times 0 is NaN.
+    return (small * 35840.0 * 0.0 + small * 256.0).to(tl.float16)
+
+
+@triton.jit
+def decode_e5m2(codes: tl.tensor) -> tl.tensor:
+    return (codes.to(tl.int8, bitcast=True).to(tl.int16) << 8).to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def decode_e2m1(codes: tl.tensor) -> tl.tensor:
+    bits = codes.to(tl.int8, bitcast=True).to(tl.int16)
+    bits = ((bits & 7) << 9) | ((bits >> 3) << 15)
+    return (bits.to(tl.float16, bitcast=True) * 16384.0).to(tl.float16)
+
+
+@triton.jit
+def unchanged(x: tl.tensor) -> tl.tensor:
+    return x
+
+
+def decoder(dtype: torch.dtype, emulated: bool) -> triton.JITFunction:
+    """The part that makes values of what a kernel loads from a tensor of this type."""
+    by_dtype = {torch.float8_e4m3fn: decode_e4m3, torch.float8_e5m2: decode_e5m2}
+    return by_dtype.get(dtype, unchanged) if emulated else unchanged
 
 
 @triton.jit
@@ -43,30 +59,24 @@ def encode(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def narrow(x: tl.tensor, out: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
-    """fp32 values as the pointer `out` stores them."""
+def saturate(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    """What Ascend's FP8 cast does on overflow is unknown, so it never sees one.
+
+    Propagating NaN keeps it visible, and needs less UB there than dropping it.
+    """
+    return tl.clamp(x, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def downcast(x: tl.tensor, out: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    """fp32 values as the pointer `out` stores them. For FP8, LIMIT is its largest value."""
+    if LIMIT is not None:
+        x = saturate(x, LIMIT)
     if out.dtype.element_ty == tl.uint8:
         stored = encode(x, LIMIT)
     else:
         stored = x.to(out.dtype.element_ty)
     return stored
-
-
-@triton.jit
-def widen(
-    x: tl.tensor, w: tl.tensor, FORMAT_X: tl.constexpr, FORMAT_W: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Two operands, as values or codes, in one 16-bit type. Either holds any narrow value."""
-    if x.dtype == tl.uint8:
-        x = decode(x, FORMAT_X)
-    if w.dtype == tl.uint8:
-        w = decode(w, FORMAT_W)
-    if x.dtype == tl.bfloat16:
-        if w.dtype == tl.float8e5:  # on CUDA, the direct cast loses infinities and NaN
-            w = w.to(tl.float16)
-    else:
-        x = x.to(tl.float16)
-    return x, w.to(x.dtype)
 
 
 @triton.jit

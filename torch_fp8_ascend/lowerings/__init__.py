@@ -1,1 +1,1 @@
-"""torch.compile support. Every private Inductor import lives here."""
+"""torch.compile support: templates, lowerings and the fusion pass."""

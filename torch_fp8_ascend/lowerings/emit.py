@@ -5,10 +5,12 @@ import itertools
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, get_args
 
 import torch
 from torch._inductor.utils import triton_type
 
+from torch_fp8_ascend.backends.target import Divisor, Target
 from torch_fp8_ascend.lowerings.expressions import ROW_REDUCTIONS, SPAN, Axes, Expr, find, walk
 from torch_fp8_ascend.scaling.formats import FP8_MAX
 
@@ -52,16 +54,27 @@ class Block:
     height: str
     width: str  # along K
     whole_row: bool = False
-    divide_by_fma: bool = False
     many_spans: bool = False  # it is wider than a block of scales
-    as_bytes: bool = False
+    emulated: bool = False
+
+
+def library(target: Target) -> list[Any]:
+    """The Triton functions that emitted source may call."""
+    from torch_fp8_ascend.kernels import codecs  # imports Triton
+    from torch_fp8_ascend.kernels.quantize import formula
+
+    narrow = codecs.saturate, codecs.encode, codecs.decode_e4m3, codecs.decode_e5m2
+    scales = formula.magnitude_bits, formula.largest_partial, formula.scale_for
+    return [*narrow, *scales, *map(target.division, get_args(Divisor))]
 
 
 class Emitter:
     """Collects lines. A value lives only in the loop that computed it."""
 
-    def __init__(self, inputs: Mapping[Expr, str], block: Block, prefix: str) -> None:
-        self.inputs, self.block = inputs, block
+    def __init__(
+        self, target: Target, inputs: Mapping[Expr, str], block: Block, prefix: str
+    ) -> None:
+        self.target, self.inputs, self.block = target, inputs, block
         self.known: dict[Expr, str] = {}
         self._names = (f"{prefix}{number}" for number in itertools.count())
         self._lines: list[str] = []
@@ -114,6 +127,14 @@ class Emitter:
             self.known[expr] = self._assign(self._source(expr))
         return self.known[expr]
 
+    def saturated(self, source: str, dtype: torch.dtype) -> str:
+        return f"saturate({source}, LIMIT={FP8_MAX[dtype]})"
+
+    def to_fp8(self, saturated: str, dtype: torch.dtype) -> str:
+        if self.block.emulated:
+            return f"encode({saturated}, LIMIT={FP8_MAX[dtype]})"
+        return f"{saturated}.to({triton_type(dtype)})"
+
     def _assign(self, source: str) -> str:
         name = next(self._names)
         self.line(f"{name} = {source}")
@@ -130,6 +151,8 @@ class Emitter:
         if expr.op == "amax":  # the block holds every row, and rows past the end gave 0
             bits = f"magnitude_bits({self.value(expr.args[0])})"
             return f"tl.max({bits}, 0, keep_dims=True).to(tl.float32, bitcast=True)"
+        if expr.op == "scale_for":
+            return f"scale_for({self.value(expr.args[0])}, LIMIT={expr.value})"
         if expr.op == "convert" and expr.dtype in FP8_MAX:
             expr = replace(expr, args=(_unclamped(expr.args[0], FP8_MAX[expr.dtype]),))
         args = [self.value(arg) for arg in expr.args]
@@ -159,10 +182,10 @@ class Emitter:
             return "{} / {}".format(*args)  # div_rn takes fp32 only, and this rounds correctly
         source = POINTWISE[expr.op].format(*args)
         if expr.op == "div" and Axes.K in expr.axes:
-            source = f"{_division(expr.args[1])}({args[0]}, {args[1]}, {self.block.divide_by_fma})"
+            divide = self.target.division(_divisor(expr.args[1]))
+            source = f"{divide.fn.__name__}({args[0]}, {args[1]})"
         if expr.dtype in FP8_MAX:
-            saturated = f"saturate({source}, {FP8_MAX[expr.dtype]})"
-            return to_fp8(saturated, expr.dtype, self.block.as_bytes)
+            return self.to_fp8(self.saturated(source, expr.dtype), expr.dtype)
         is_held_as_is = expr.dtype in (torch.bool, torch.float32, torch.float64)
         if expr.op in ("abs", "neg") or (is_held_as_is and expr.op != "convert"):
             return source
@@ -218,18 +241,12 @@ def _unclamped(expr: Expr, limit: float) -> Expr:
     return expr
 
 
-def _division(divisor: Expr) -> str:
+def _divisor(divisor: Expr) -> Divisor:
     if Axes.K not in divisor.axes:
-        return "divide_by_scale"
+        return "scale"
     terms = {x.op: x.value for x in divisor.args}
     is_large = divisor.op == "add" and "exp" in terms and terms.get("constant", 0) >= 1
-    return "divide_by_large" if is_large else "divide"
-
-
-def to_fp8(saturated: str, dtype: torch.dtype, as_bytes: bool) -> str:
-    if as_bytes:
-        return f"encode({saturated}, {FP8_MAX[dtype]})"
-    return f"{saturated}.to({triton_type(dtype)})"
+    return "large" if is_large else "any"
 
 
 def _rounded(source: str, dtype: torch.dtype) -> str:

@@ -1,7 +1,9 @@
-"""The GEMM as an Inductor template: the eager kernel's main loop around Inductor's store."""
+"""The GEMM as an Inductor template: the eager kernel, with Inductor's store as its epilogue."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import textwrap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import sympy
@@ -11,19 +13,46 @@ from torch._inductor.runtime.runtime_utils import next_power_of_2
 from torch._inductor.select_algorithm import SymbolicGridFn, autotune_select_algorithm
 from torch._inductor.utils import triton_type
 
+from torch_fp8_ascend.backends.target import VectorUnit
 from torch_fp8_ascend.kernels.config import GemmConfig
-from torch_fp8_ascend.kernels.operands import format_switches
 from torch_fp8_ascend.lowerings import epilogues
-from torch_fp8_ascend.lowerings.emit import Block, Emitter, to_fp8
+from torch_fp8_ascend.lowerings.emit import Block, Emitter, library
 from torch_fp8_ascend.lowerings.expressions import Expr
-from torch_fp8_ascend.lowerings.sources import Sources
-from torch_fp8_ascend.lowerings.template import build_template
+from torch_fp8_ascend.lowerings.recovery import Choice
+from torch_fp8_ascend.lowerings.template import Size, generate, store_output
 from torch_fp8_ascend.scaling.describe import Gemm
-from torch_fp8_ascend.scaling.formats import FP8_MAX
-from torch_fp8_ascend.targets.plan import prologue_rows
-from torch_fp8_ascend.targets.target import VectorUnit
 
-Size = Callable[..., int]
+# It sees the rounded result, as an op would after the eager kernel.
+_EPILOGUE = """
+def epilogue(acc, acc2, scale_result, out, out2, stride_out, m0, n0, M, N, BLOCK_M, BLOCK_N, LIMIT):
+    if scale_result is not None:
+        acc = acc * tl.load(scale_result)
+    if LIMIT is not None:
+        acc = saturate(acc, LIMIT)
+    result = acc.to({dtype}).to(tl.float32)
+    idx_m = (m0 + tl.arange(0, BLOCK_M))[:, None].to(INDEX_DTYPE)
+    idx_n = (n0 + tl.arange(0, BLOCK_N))[None, :].to(INDEX_DTYPE)
+    mask = (idx_m < M) & (idx_n < N)
+    if {is_partial}:
+        idx_m += tl.program_id(1) * M
+    {store}
+"""
+
+
+@dataclass
+class Sources:
+    """A template's inputs. An expression is computed inside the kernel, from `leaves`."""
+
+    a: ir.IRNode | Expr
+    b: ir.IRNode
+    # Those that are the same all along K. A computed A's may change with each block.
+    scale_a: Expr | None
+    scale_b: Expr | None
+    leaves: dict[Expr, ir.IRNode]
+    bias: ir.IRNode | None
+    scale_result: ir.IRNode | None
+    blocks_a: ir.IRNode | None = None
+    blocks_b: ir.IRNode | None = None
 
 
 @SymbolicGridFn
@@ -31,10 +60,10 @@ def _grid(
     rows: int, n: int, meta: dict[str, int], *, cdiv: Size, min: Size, max: Size
 ) -> tuple[int, int, int]:
     across = cdiv(n, meta["BLOCK_N"])
-    if meta["SPREAD"]:  # as in Tile.most
+    if meta["BALANCED"]:  # as in Tile.most_programs
         across = max(across, cdiv(2 * n + 1, meta["BLOCK_N"]) - 1)
-    tiles = cdiv(rows, meta["SPLITS"] * meta["BLOCK_M"]) * across
-    return min(meta["MAX_PROGRAMS"], tiles), meta["SPLITS"], 1
+    tiles = cdiv(rows, meta["SPLIT_K"] * meta["BLOCK_M"]) * across
+    return min(meta["MAX_PROGRAMS"], tiles), meta["SPLIT_K"], 1
 
 
 @SymbolicGridFn
@@ -43,71 +72,157 @@ def _column_grid(m: int, n: int, meta: dict[str, int], *, cdiv: Size) -> tuple[i
 
 
 def render_gemm(
-    gemm: Gemm, sources: Sources, configs: Sequence[GemmConfig], layout: ir.Layout, unit: VectorUnit
+    choice: Choice, gemm: Gemm, sources: Sources, configs: Sequence[GemmConfig], layout: ir.Layout
 ) -> ir.TensorBox:
     """The GEMM's output. Given several configs, Inductor times them and keeps the fastest."""
-    names = {leaf: f"in{number}" for number, leaf in enumerate(sources.leaves)}
-    inputs: dict[str, object] = {"A": sources.a, "B": sources.b}
-    inputs |= {"blocks_A": sources.blocks_a, "blocks_B": sources.blocks_b}
-    inputs |= {names[leaf]: tensor for leaf, tensor in sources.leaves.items()}
-    formats = format_switches(gemm) | {"SPAN": gemm.span}
-    finish: dict[str, Any] = {"bias": sources.bias, "scale_result": sources.scale_result}
-    (m, n), config = layout.size, configs[0]
-    macros = _macros(
-        sources, names, prologue_rows(m), unit, bool(gemm.span), config.multiply == "bytes"
+    if configs[0].split_k > 1:
+        return _split_k(choice, gemm, sources, configs[0], layout)
+    choices = [_product(choice, gemm, sources, config, layout) for config in configs]
+    if len(choices) == 1:
+        return choices[0].output_node()
+    selected = autotune_select_algorithm(
+        "fp8_ascend_gemm",
+        choices,
+        list(choices[0].input_nodes),
+        layout,
+        return_multi_template=False,
     )
-    if config.splits == 1:
-        return _select("gemm", _grid, inputs | finish, macros, layout, configs, **formats)
-
-    parts = ir.FixedLayout(layout.device, torch.float32, [config.splits * m, n])
-    partials = _select("gemm", _grid, inputs, macros, parts, configs, **formats)
-    epilogues.bound(partials, 0)
-    inputs = {"partials": ir.ExternKernel.realize_input(partials), **finish}
-    return _select("sum_splits", _column_grid, inputs, {}, layout, configs, PARTS=config.splits)
+    return selected[0] if isinstance(selected, tuple) else selected  # torch 2.11 gives no tuple
 
 
-def _macros(
-    sources: Sources,
-    names: Mapping[Expr, str],
-    rows: int,
-    unit: VectorUnit,
-    blocked: bool,
-    as_bytes: bool,
-) -> dict[str, str]:
-    macros = {}
+def _product(
+    choice: Choice, gemm: Gemm, sources: Sources, config: GemmConfig, layout: ir.Layout
+) -> Any:
+    from torch_fp8_ascend.lowerings.inlining import inline  # imports Triton
+
+    builder, tile = choice.work.target.builder(gemm, config), config.tile
+    names = {leaf: f"in{number}" for number, leaf in enumerate(sources.leaves)}
+    inputs = {name: x for name, x in vars(sources).items() if isinstance(x, ir.IRNode)}
+    arguments = {name: name for name in ("M", "N", "K", *inputs)}
+    arguments |= {name: repr(value) for name, value in builder.constants().items()}
+    head = [
+        f"M = tl.cast({{{{size(None, 0)}}}} // {config.split_k}, tl.int32)",
+        'N = tl.cast({{size("b", 0)}}, tl.int32)',
+        'K = tl.cast({{size("b", 1)}}, tl.int32)',
+    ]
+    for name, stride in _strides(gemm, config, inputs, builder.packing).items():
+        head.append(f"{name} = tl.cast({stride}, INDEX_DTYPE)")
+        arguments[name] = name
+    lines, arguments = builder.template_arguments(arguments)
+    parts = builder.parts() | {"EPILOGUE": _epilogue(layout, is_partial=config.split_k > 1)}
+    computed: dict[str, Any] = {}
     if isinstance(sources.a, Expr):
-        width = _scan_width(sympy.sympify(sources.b.get_size()[1]), rows, unit)
-        block = Block(
-            "rows", "M", str(rows), str(width), divide_by_fma=unit.divide_by_fma, as_bytes=as_bytes
-        )
-        side_a = Emitter(names, block, "a")
-        side_a.line(f"rows = tl.arange(0, {rows})[:, None].to(INDEX_DTYPE)")
-        assert sources.scale_a is not None
-        side_a.prepare(sources.a, sources.scale_a)
-        macros["a_rows"] = side_a.take()
-        side_a.block = dataclasses.replace(block, width="BLOCK_K")
-        side_a.enter_block("k0")
-        scale_a = side_a.value(sources.scale_a)
-        if blocked:
-            side_a.line(f"scale_x = {scale_a}")
-        factors = [] if blocked else [scale_a]
-        # Past K, a padding zero could have become NaN. A lone row is quantised once, then repeated.
-        values = f"tl.where(k < K, {side_a.value(sources.a.args[0])}, 0.0)"
-        values = f"saturate({values}, {FP8_MAX[sources.a.dtype]})"
-        if as_bytes:
-            values = f"decode({to_fp8(values, sources.a.dtype, as_bytes)}, FORMAT_A)"
-        values = f"tl.broadcast_to({values}, (BLOCK_M, BLOCK_K))"
-        side_a.line(f"x = {values if as_bytes else to_fp8(values, sources.a.dtype, as_bytes)}")
-        macros["a_block"] = side_a.take()
-    else:
-        side_a = Emitter(names, Block("m[:, None]", "M", "BLOCK_M", ""), "a")
-        factors = [side_a.value(sources.scale_a)] if sources.scale_a else []
-    side_b = Emitter(names, Block("n[None, :]", "N", "BLOCK_N", ""), "b")
-    factors += [side_b.value(sources.scale_b)] if sources.scale_b else []
-    return macros | {
-        "load_scales": f"{side_a.take()}\n{side_b.take()}".strip(),
-        "apply_scales": " * ".join(["acc = acc", *factors]),
-    }
+        lines.append(_compute_a(choice, sources, names, computed))
+    elif sources.scale_a:
+        computed["SCALE_A"] = _scale(choice, sources.scale_a, names, "a")
+    if sources.scale_b:
+        computed["SCALE_B"] = _scale(choice, sources.scale_b, names, "b")
+    # The driver asks only whether these exist: the parts find their own inputs.
+    exist = {"SCALE_A": "scale_a", "SCALE_B": "scale_b", "BLOCK_SCALE_A": "blocks_a"}
+    arguments |= {name: "True" for slot, name in exist.items() if slot in computed}
+    parts |= computed
+    return generate(
+        *("gemm", _grid, choice, config, sources.b.get_size()[1]),
+        inputs | {names[leaf]: tensor for leaf, tensor in sources.leaves.items()},
+        "\n".join([*head, *lines, inline(builder.scheduler(), arguments, parts)]),
+        [builder.scheduler(), *library(choice.work.target)],
+        parts,
+        layout=layout,
+        **{"BLOCK_M": tile.m, "BLOCK_N": tile.n, "BLOCK_K": tile.k},
+        **{"SPLIT_K": config.split_k, "BALANCED": tile.balanced},
+    )
+
+
+def _split_k(
+    choice: Choice, gemm: Gemm, sources: Sources, config: GemmConfig, layout: ir.Layout
+) -> ir.TensorBox:
+    from torch_fp8_ascend.kernels.gemm.dense import split_k_reduce_kernel as kernel
+    from torch_fp8_ascend.lowerings.inlining import inline
+
+    (m, n), bare = layout.size, dataclasses.replace(sources, bias=None, scale_result=None)
+    stacked = ir.FixedLayout(layout.device, torch.float32, [config.split_k * m, n])
+    partials = _product(choice, gemm, bare, config, stacked).output_node()
+    epilogues.limit(partials, choice, tiles=[])
+    given = {"bias": sources.bias, "scale_result": sources.scale_result}
+    inputs = {"partials": ir.ExternKernel.realize_input(partials)}
+    inputs |= {name: x for name, x in given.items() if x is not None}
+    constants = choice.work.target.builder(gemm, config).reduction_constants()
+    arguments = {x: x for x in ("M", "N", *inputs)} | {k: repr(v) for k, v in constants.items()}
+    parts = {"EPILOGUE": _epilogue(layout, is_partial=False)}
+    head = [f"{size} = tl.cast({{{{size(None, {i})}}}}, tl.int32)" for i, size in enumerate("MN")]
+    body, functions = [*head, inline(kernel, arguments, parts)], library(choice.work.target)
+    return generate(
+        *("split_k_reduce", _column_grid, choice, config, 1, inputs, "\n".join(body)),
+        *([kernel, *functions], parts),
+        layout=layout,
+        BLOCK_N=config.tile.n,
+    ).output_node()
+
+
+def _strides(
+    gemm: Gemm, config: GemmConfig, inputs: Mapping[str, ir.IRNode], packing: int
+) -> dict[str, str]:
+    strides = {}
+    for side, operand, k_major in (
+        ("a", gemm.a, config.a_k_major),
+        ("b", gemm.b, config.b_k_major),
+    ):
+        if side in inputs:
+            strides[f"stride_{side}"] = f'{{{{stride("{side}", {int(not k_major)})}}}}'
+        if f"blocks_{side}" in inputs:
+            found = [f'{{{{stride("blocks_{side}", {dim})}}}}' for dim in range(2)]
+            if operand.grid.layout == "swizzled":
+                found = [f"tl.cdiv(K, {4 * gemm.span // packing}).to(INDEX_DTYPE) * 512", "512"]
+            strides[f"row_stride_{side}"], strides[f"k_stride_{side}"] = found
+    return strides
+
+
+def _epilogue(layout: ir.Layout, is_partial: bool) -> str:
+    store = store_output("'idx_m', 'idx_n'", "result", "mask", "BLOCK_M, BLOCK_N")
+    return _EPILOGUE.format(dtype=triton_type(layout.dtype), is_partial=is_partial, store=store)
+
+
+def _part(parameters: str, body: str, result: str) -> str:
+    return f"def part({parameters}):\n" + textwrap.indent(f"{body}\nreturn {result}", "    ")
+
+
+def _scale(choice: Choice, scale: Expr, names: Mapping[Expr, str], side: str) -> str:
+    count, axis = ("M", "[:, None]") if side == "a" else ("N", "[None, :]")
+    emit = Emitter(choice.work.target, names, Block(f"{side}_rows", count, "ROWS", ""), side)
+    emit.line(f"{side}_rows = (row0 + tl.arange(0, ROWS)){axis}")
+    result = emit.value(scale)
+    return _part("scale, row0, count, ROWS", emit.take(), result)
+
+
+def _compute_a(
+    choice: Choice, sources: Any, names: Mapping[Expr, str], parts: dict[str, Any]
+) -> str:
+    """Adds the parts that quantise A, and gives the lines that reduce its rows beforehand."""
+    from torch_fp8_ascend.kernels.codecs import decoder, unchanged
+
+    target, request, emulated = choice.work.target, choice.work.request, choice.path.config.emulated
+    rows, dtype = request.prologue_rows, sources.a.dtype
+    width = _scan_width(sympy.sympify(sources.b.get_size()[1]), rows, target.vector)
+    block = Block("a_rows", "M", str(rows), str(width), emulated=emulated)
+    emit = Emitter(target, names, block, "a")
+    emit.line(f"a_rows = tl.arange(0, {rows})[:, None].to(INDEX_DTYPE)")
+    emit.prepare(sources.a, sources.scale_a)
+    reductions = emit.take()
+    emit.block = dataclasses.replace(block, width="COLUMNS")
+    emit.enter_block("k0")
+    scale = emit.value(sources.scale_a)
+    # Past K, a padding zero could have become NaN. A lone row is quantised once, then repeated.
+    values = emit.saturated(f"tl.where(k < K, {emit.value(sources.a.args[0])}, 0.0)", dtype)
+    if emulated:
+        values = f"{decoder(dtype, emulated).fn.__name__}({emit.to_fp8(values, dtype)})"
+    values = f"tl.broadcast_to({values}, (ROWS, COLUMNS))"
+    parameters = "operand, step, row0, k0, count, k_stop, ROWS, COLUMNS"
+    parts["LOAD_A"] = _part(
+        parameters, emit.take(), values if emulated else emit.to_fp8(values, dtype)
+    )
+    parts["DECODE_A"] = unchanged
+    parts["BLOCK_SCALE_A" if request.gemm.span else "SCALE_A"] = _part("ROWS", "", scale)
+    return reductions
 
 
 def _scan_width(k: sympy.Expr, rows: int, unit: VectorUnit) -> int:
@@ -118,52 +233,3 @@ def _scan_width(k: sympy.Expr, rows: int, unit: VectorUnit) -> int:
     if rows == 1 and unit.lone_row_needs_loop:
         return min(widest, next_power_of_2(max(int(k), 2)) // 2)
     return min(widest, next_power_of_2(max(int(k), 32)))
-
-
-def _stages(config: GemmConfig, inputs: Mapping[str, ir.IRNode]) -> int:
-    """With one step along K, Triton pipelines the loop over tiles instead, epilogue and all.
-
-    The tile's own depth would then overflow Hopper's shared memory.
-    """
-    step = max(tile.k for tile in (config.tile, config.tail) if tile)
-    k = sympy.sympify(inputs["B"].get_size()[1] if "B" in inputs else 0)
-    return 2 if k.is_number and k <= step else config.tile.num_stages
-
-
-def _select(
-    name: str,
-    grid: Any,
-    candidates: Mapping[str, object],
-    macros: Mapping[str, str],
-    layout: ir.Layout,
-    configs: Sequence[GemmConfig],
-    **more: object,
-) -> ir.TensorBox:
-    inputs = {key: node for key, node in candidates.items() if isinstance(node, ir.IRNode)}
-    template = build_template(name, grid, {"inputs": list(inputs)}, macros)
-    choices: list[Any] = []
-    for config in configs:
-        switches: dict[str, Any] = {
-            key: f'"{value}"' if isinstance(value, str) else value  # pasted in as source text
-            for key, value in (config.constexprs() | config.tail_constexprs() | more).items()
-        }
-        choice = template.generate(
-            input_nodes=tuple(inputs.values()),
-            layout=layout,
-            num_stages=_stages(config, inputs),
-            num_warps=config.tile.num_warps,
-            SPLITS=config.splits,
-            FLATTEN=config.tile.flatten,
-            SPREAD=config.tile.spread,
-            MAX_PROGRAMS=config.max_programs,
-            OUT_DTYPE=triton_type(layout.dtype),
-            SATURATE_AT=FP8_MAX.get(layout.dtype),
-            **switches,
-        )
-        choices.append(choice)
-    if len(choices) == 1:
-        return choices[0].output_node()
-    selected = autotune_select_algorithm(
-        template.name, choices, list(inputs.values()), layout, return_multi_template=False
-    )
-    return selected[0] if isinstance(selected, tuple) else selected  # torch 2.11 gives no tuple

@@ -1,32 +1,86 @@
-"""Which path a compiled GEMM takes: the eager op's order, with the templates' own checks."""
+"""Compiled calls as the selector sees them: the eager paths, with the templates' checks."""
 
-import dataclasses
-import functools
 import os
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch._inductor import config
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from torch_fp8_ascend.kernels.config import GemmConfig, RowConfig
-from torch_fp8_ascend.lowerings import epilogues, template_check
+from torch_fp8_ascend.backends.planner import plan_rows
+from torch_fp8_ascend.backends.request import DECODE_ROWS, Memory, Request
+from torch_fp8_ascend.backends.target import Target
+from torch_fp8_ascend.kernels.config import GemmConfig
+from torch_fp8_ascend.lowerings import epilogues, recovery, template_check
+from torch_fp8_ascend.lowerings.recovery import Choice
 from torch_fp8_ascend.ops.schemas import BINDERS
+from torch_fp8_ascend.runtime import selector
+from torch_fp8_ascend.runtime.paths import Path, every_gemm_path, gemm_paths, levels
+from torch_fp8_ascend.runtime.settings import Settings, settings
+from torch_fp8_ascend.runtime.verdicts import Check
 from torch_fp8_ascend.scaling.call import Call
 from torch_fp8_ascend.scaling.describe import Gemm, Operand
 from torch_fp8_ascend.scaling.formats import FP8_DTYPES
-from torch_fp8_ascend.scaling.layouts import is_k_contiguous
-from torch_fp8_ascend.scaling.sizes import MAX_DIMENSION, contiguous_dim, holds
-from torch_fp8_ascend.targets import trust
-from torch_fp8_ascend.targets.paths import Path, Request, every_gemm_path, gemm_paths
-from torch_fp8_ascend.targets.plan import Memory
-from torch_fp8_ascend.targets.plan_rows import plan_rows
-from torch_fp8_ascend.targets.settings import settings
-from torch_fp8_ascend.targets.target import DECODE_ROWS, Target
+from torch_fp8_ascend.scaling.layouts import is_k_major
+from torch_fp8_ascend.scaling.sizes import ALIGNMENT, MAX_DIMENSION, contiguous_dim, holds
 
 # One kernel serves every value of a dynamic M, so it is never tiled as if M were always tiny.
 _LEAST_DYNAMIC_SIZE = 128
 _UNKNOWN_SIZE = 4096
+
+
+@dataclass(frozen=True)
+class CompiledGemm(selector.Work):
+    what = "a compiled GEMM"
+    request: Request
+    any_k: bool  # K is dynamic
+
+    def paths(self, chosen: Settings) -> Iterable[Path]:
+        """A path with no config leaves the call to the eager op."""
+        request, target = self.request, self.target
+        paths = list(gemm_paths(target, self.device, request, chosen))
+        if paths[0].kind != "triton":
+            return [Path("eager op", reason=paths[0].reason)]
+        # Inductor names the type of a template's output, so software cannot encode that one. And a
+        # 950's compiler crashes on a GEMM that both encodes and decodes.
+        encodes_a = request.memory.a_computed and target.fp8 != "emulated"
+        may_emulate = not (request.gemm.out_dtype in FP8_DTYPES or encodes_a)
+        paths = [x for x in paths if x.config and (may_emulate or not x.config.emulated)]
+        kind: Any = "unfused" if request.memory.a_computed else "eager op"
+        return [*paths, Path(kind, reason="no template serves it")]
+
+    def check(self, path: Path) -> Check:
+        return template_check.gemm(self.target, self.device, self.request, path, self.any_k)
+
+
+@dataclass(frozen=True)
+class CompiledQuantizer(selector.Work):
+    what = "a compiled cast"
+    operand: Operand
+    sizes: str  # a refusal holds for these alone
+
+    def paths(self, chosen: Settings) -> Iterable[Path]:
+        configs = (plan_rows(level, None, False) for level in levels(self.target, chosen))
+        return [*dict.fromkeys(Path("triton", x) for x in configs), Path("unfused")]
+
+    def check(self, path: Path) -> Check:
+        return template_check.quantizer(self.target, self.device, self.operand, path)
+
+
+def choose(work: selector.Work) -> Choice:
+    under_test = template_check.path_under_test(isinstance(work, CompiledQuantizer))
+    return Choice(work, under_test) if under_test else recovery.choose(work)
+
+
+def tiles_to_time(choice: Choice) -> list[GemmConfig]:
+    """For max-autotune: every sound tile that multiplies as the chosen one does, with no split."""
+    work, multiply = choice.work, choice.path.config.multiply
+    offered = every_gemm_path(work.target, work.request, settings())
+    alike = [x.config for x in offered if x.config and x.config.multiply == multiply]
+    whole = [replace(x, split_k=1) for x in alike]
+    return [x for x in whole if not selector.failure(work, Path("triton", x))]
 
 
 def npu_backend() -> str:
@@ -58,88 +112,46 @@ def why_not_template(call: Call[torch.Tensor], gemm: Gemm) -> str | None:
     return None
 
 
-def traced_request(node: torch.fx.Node, gemm: Gemm, target: Target, inline: bool) -> Request:
-    """As far as the graph shows it. The lowering knows the layouts for sure."""
+def traced_work(
+    node: torch.fx.Node, gemm: Gemm, target: Target, inline: bool, quantized: Collection[str] = ()
+) -> CompiledGemm:
+    """With the layouts as traced, to which the lowering then holds Inductor.
+
+    An operand that is `quantized` by a kernel of ours is contiguous along K, as are its scales.
+    """
     call = fake_call(node)
-    sides = (call.a, call.scaling_a.tensors[0], gemm.a), (call.b, call.scaling_b.tensors[0], gemm.b)
-    a_k_contiguous, b_k_contiguous = (_is_k_contiguous(data, x) for data, _, x in sides)
-    has_blocks = gemm.span != 0 and isinstance(gemm.k, int) and not inline
-    scales_contiguous = has_blocks and all(
-        x.grid.layout != "swizzled" and is_k_contiguous(x.grid, scale.stride(1 - x.grid.transposed))
-        for _, scale, x in sides
+    a, b = (
+        _layout(target, data, scaling.tensors[0], operand, gemm.k, name in quantized)
+        for name, data, scaling, operand in (
+            ("a", call.a, call.scaling_a, gemm.a),
+            ("b", call.b, call.scaling_b, gemm.b),
+        )
     )
-    memory = Memory(
-        inline or a_k_contiguous, b_k_contiguous, target.descriptors, inline, scales_contiguous
-    )
-    typical = dataclasses.replace(gemm, m=_typical(gemm.m), n=_typical(gemm.n), k=_typical(gemm.k))
-    return dataclasses.replace(
-        Request.of(call, typical, memory), epilogue=epilogues.may_follow(node)
-    )
+    memory = Memory(inline or a[0], b[0], (inline or a[1]) and b[1], inline, a[2] and b[2])
+    typical = replace(gemm, m=_typical(gemm.m), n=_typical(gemm.n), k=_typical(gemm.k))
+    request = replace(Request.of(call, typical, memory), epilogue=epilogues.may_follow(node))
+    return CompiledGemm(target, call.a.device, request, any_k=not _is_static(gemm.k))
 
 
-def choose(target: Target, device: torch.device, request: Request) -> Path[GemmConfig]:
-    """A template's path, or one with no config: the graph then calls the eager op."""
-    if under_test := template_check.path_under_test():
-        return under_test
-    chosen = settings()
-    paths = list(gemm_paths(target, device, request, chosen))
-    if paths[0].kind != "triton":
-        return Path("eager op", reason=paths[0].reason)
-    # Inductor names the type of a template's output, so software cannot encode that one. And a
-    # 950's compiler crashes on a GEMM that both encodes and decodes.
-    encodes_a = request.memory.a_computed and target.fp8 != "bytes"
-    refused = "bytes" if request.gemm.out_dtype in FP8_DTYPES or encodes_a else None
-    paths = [path for path in paths if path.config and path.config.multiply != refused]
-    paths.append(
-        Path("unfused" if request.memory.a_computed else "eager op", reason="no template serves it")
-    )
-    check_for = functools.partial(template_check.gemm, target, device, request)
-    return trust.first_trusted(target, device, "a compiled GEMM", paths, check_for, chosen.strict)
+def _layout(
+    target: Target, data: torch.Tensor, scale: torch.Tensor, operand: Operand, k: Any, is_ours: bool
+) -> tuple[bool, bool, bool]:
+    """Whether the data is K-major, whether it is aligned, and whether its scales are K-major."""
+    grid, inner = operand.grid, contiguous_dim(data.shape, data.stride(), operand.k_dim)
+    sizes = [k, data.stride(1 - operand.k_dim), data.storage_offset()]
+    sizes = sizes[:1] if is_ours or inner is None else sizes  # the lowering then has a fresh one
+    aligned = target.guards_alignment and all(holds(x % ALIGNMENT == 0) for x in sizes)
+    has_blocks = operand.recipe.span != 0 and _is_static(k) and grid.layout != "swizzled"
+    scales_k_major = has_blocks and (is_ours or is_k_major(grid, scale.stride(1 - grid.transposed)))
+    return is_ours or inner != 1 - operand.k_dim, aligned, scales_k_major
 
 
-def trusted_tiles(
-    target: Target, device: torch.device, request: Request, like: GemmConfig
-) -> list[GemmConfig]:
-    """For max-autotune: every tile that multiplies as `like` does, each in one kernel."""
-    paths: list[Path[GemmConfig]] = [
-        Path("triton", dataclasses.replace(path.config, splits=1))
-        for path in every_gemm_path(target, request, settings())
-        if path.config and path.config.multiply == like.multiply
-    ]
-    check_for = functools.partial(template_check.gemm, target, device, request)
-    return [
-        path.config
-        for path in paths
-        if path.config and trust.is_trusted(target, device, check_for(path))
-    ]
-
-
-def quantizer_target(target: Target, device: torch.device, operand: Operand) -> Target | None:
-    """The target for which a fused quantiser may be written, if there is one."""
-    chosen = settings()
-    if chosen.force == "torch":
-        return None
-    if under_test := template_check.quantizer_under_test():
-        return under_test
-    in_software = target.fp8 == "bytes" or chosen.force == "bytes"
-    rungs = [dataclasses.replace(target, fp8="bytes")]
-    rungs = rungs if in_software else [target, *rungs]
-    offered = {Path("triton", plan_rows(rung, None, False)): rung for rung in rungs}
-
-    def check_for(path: Path[RowConfig]) -> trust.Check:
-        return template_check.quantizer(offered[path], device, operand.recipe, operand.dtype)
-
-    paths: list[Path[RowConfig]] = [*offered, Path("unfused")]
-    path = trust.first_trusted(target, device, "a compiled cast", paths, check_for, chosen.strict)
-    return offered.get(path)
-
-
-def _is_k_contiguous(data: torch.Tensor, operand: Operand) -> bool:
-    return contiguous_dim(data.shape, data.stride(), operand.k_dim) != 1 - operand.k_dim
+def _is_static(size: Any) -> bool:
+    return isinstance(size, int) or size.node.expr.is_number
 
 
 def _typical(size: Any) -> int:
-    if isinstance(size, int) or size.node.expr.is_number:
+    if _is_static(size):
         return int(size)
     if statically_known_true(size <= DECODE_ROWS):
         return DECODE_ROWS

@@ -1,8 +1,8 @@
 """Expressions over the rows of a matrix as an Inductor template, with any number of outputs."""
 
 import contextlib
-import textwrap
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import sympy
@@ -12,15 +12,13 @@ from torch._inductor.select_algorithm import SymbolicGridFn
 from torch._inductor.utils import triton_type
 from torch.utils._sympy.functions import CeilDiv
 
+from torch_fp8_ascend.backends.planner import plan_rows
 from torch_fp8_ascend.kernels.config import RowConfig
-from torch_fp8_ascend.lowerings import epilogues, layouts
-from torch_fp8_ascend.lowerings.emit import Block, Emitter
+from torch_fp8_ascend.lowerings import buffers, epilogues
+from torch_fp8_ascend.lowerings.emit import Block, Emitter, library
 from torch_fp8_ascend.lowerings.expressions import ROW_REDUCTIONS, SPAN, Axes, Expr, find
-from torch_fp8_ascend.lowerings.template import build_template
-from torch_fp8_ascend.targets.plan_rows import plan_rows
-from torch_fp8_ascend.targets.target import Target
-
-Size = Callable[..., int]
+from torch_fp8_ascend.lowerings.recovery import Choice
+from torch_fp8_ascend.lowerings.template import Size, generate, store_output
 
 # Up to this many elements, every program finds a tensorwise amax for itself, which saves a launch.
 _SMALL_MATRIX = 32768
@@ -33,7 +31,7 @@ def _grid(m: int, k: int, meta: dict[str, int], *, cdiv: Size, min: Size) -> tup
 
 
 def render_rows(
-    target: Target,
+    choice: Choice,
     m: sympy.Expr,
     k: sympy.Expr,
     outputs: Sequence[Expr],
@@ -47,8 +45,10 @@ def render_rows(
     width = int(k) if k.is_number else None
     if find(outputs, "block_amax"):
         blocks, width = blocks + 2, width and max(width, SPAN)
-    config = plan_rows(target, width, bool(amax), blocks)
-    kernel = _Kernel(config, m, k, leaves, roots=outputs)
+    config = plan_rows(choice.work.target, width, bool(amax), blocks)
+    kernel = _Kernel(
+        choice, replace(config, emulated=choice.path.config.emulated), m, k, leaves, roots=outputs
+    )
     if amax:
         kernel.emit.line(
             f"amax = {_amax_bits(kernel, amax[0], leaves)}.to(tl.float32, bitcast=True)"
@@ -60,48 +60,33 @@ def render_rows(
 class _Kernel:
     def __init__(
         self,
+        choice: Choice,
         config: RowConfig,
         m: sympy.Expr,
         k: sympy.Expr,
         leaves: Mapping[Expr, ir.IRNode],
         roots: Sequence[Expr],
     ) -> None:
-        self.config, self.m, self.k = config, m, k
+        self.choice, self.config, self.m, self.k = choice, config, m, k
         names = {leaf: f"in{number}" for number, leaf in enumerate(find(roots, "leaf"))}
         self.inputs = {name: leaves[leaf] for leaf, name in names.items()}
-        self.emit = Emitter(
-            names,
-            Block(
-                "rows",
-                "M",
-                "ROWS",
-                "BLOCK_K",
-                whole_row=config.whole_row,
-                divide_by_fma=config.divide_by_fma,
-                many_spans=True,
-                as_bytes=config.as_bytes,
-            ),
-            "v",
-        )
+        block = Block("rows", "M", "ROWS", "BLOCK_K", config.whole_row, True, config.emulated)
+        self.emit = Emitter(choice.work.target, names, block, "v")
+        for dim, size in enumerate("MK"):
+            self.emit.line(f'{size} = tl.cast({{{{size("grid", {dim})}}}}, tl.int32)')
         self.device = next(iter(self.inputs.values())).get_device_or_error()
 
     def render(self, layout: ir.Layout, written: list[ir.IRNode]) -> ir.TensorBox:
-        variables = {"inputs": list(self.inputs)}
-        macros = {"body": textwrap.indent(self.emit.take(), "    ")}
-        choice: Any = build_template("rows", _grid, variables, macros).generate(
-            input_nodes=tuple(self.inputs.values()),
+        body, functions = self.emit.take(), library(self.choice.work.target)
+        output = generate(
+            *("rows", _grid, self.choice, self.config, self.k, self.inputs, body, functions, {}),
             layout=layout,
             mutated_inputs=written or None,
             call_sizes=[self.m, self.k],
-            num_stages=2,
-            num_warps=self.config.num_warps,
-            OVERLAP=repr(self.config.overlap),
             ROWS=self.config.rows,
             BLOCK_K=self.config.k,
-            MAX_PROGRAMS=self.config.max_programs,
-        )
-        output = choice.output_node()
-        epilogues.bound(output, 0)
+        ).output_node()
+        epilogues.limit(output, self.choice, tiles=[])
         return output
 
 
@@ -112,10 +97,10 @@ def _amax_bits(kernel: _Kernel, amax: Expr, leaves: Mapping[Expr, ir.IRNode]) ->
         _scan_rows(kernel.emit, amax, "0, M, ROWS")
         return "tl.max(largest, 0, keep_dims=True)"
 
-    first = _Kernel(config, kernel.m, kernel.k, leaves, roots=[amax])
+    first = _Kernel(kernel.choice, config, kernel.m, kernel.k, leaves, roots=[amax])
     _scan_rows(first.emit, amax, _OWN_ROWS)
     first.emit.line("partial = tl.max(largest, 0)\nprogram = tl.program_id(0) + tl.arange(0, 1)")
-    first.emit.line('{{store_output(("program",), "partial", "program >= 0", val_shape=("1",))}}')
+    first.emit.line(store_output("'program'", "partial", "program >= 0", "1"))
     partials = first.render(ir.FixedLayout(kernel.device, torch.int32, [config.max_programs]), [])
     kernel.inputs["partials"] = ir.ExternKernel.realize_input(partials)
     width = 1 << (config.max_programs - 1).bit_length()
@@ -141,7 +126,7 @@ def _store_outputs(kernel: _Kernel, outputs: Sequence[Expr]) -> list[ir.TensorBo
     main = next(i for i, x in enumerate(outputs) if x.dtype.itemsize == 1 and Axes.K in x.axes)
     results: dict[int, Any] = {}
     stored = [
-        torch.uint8 if kernel.config.as_bytes and x.dtype.itemsize == 1 else x.dtype
+        torch.uint8 if kernel.config.emulated and x.dtype.itemsize == 1 else x.dtype
         for x in outputs
     ]
     for i, expr in enumerate(outputs):
@@ -170,17 +155,13 @@ def _store_outputs(kernel: _Kernel, outputs: Sequence[Expr]) -> list[ir.TensorBo
                     emit.line(f"span = {first} + tl.arange(0, BLOCK_K // {SPAN})[None, :]")
                     emit.line(f"spans = tl.cdiv(K, {SPAN})")
                     store(i, "rows * spans + span", "(rows < M) & (span < spans)")
-            indent = 8 if kernel.config.whole_row else 12
             emit.line(f"data = {emit.value(outputs[main])}\nidx_m = rows\nidx_n = k")
-            emit.line(
-                f'{{{{store_output(("idx_m", "idx_n"), "data", "inside", indent_width={indent}, '
-                'val_shape=("ROWS", "BLOCK_K"))}}'
-            )
+            emit.line(store_output("'idx_m', 'idx_n'", "data", "inside", "'ROWS', 'BLOCK_K'"))
     layout = ir.FixedLayout(kernel.device, stored[main], [kernel.m, kernel.k])
     results[main] = kernel.render(layout, written)
     return [
         results[i]
         if stored[i] == x.dtype
-        else ir.TensorBox(layouts.reinterpreted(results[i], x.dtype))
+        else ir.TensorBox(buffers.reinterpreted(results[i], x.dtype))
         for i, x in enumerate(outputs)
     ]

@@ -1,89 +1,67 @@
-"""Builds Inductor templates around the eager kernels' own functions, for any of our chips."""
+"""Makes an Inductor template of a kernel's text, for any of our chips."""
 
+import ast
 import functools
 import hashlib
-import inspect
-from collections.abc import Mapping
-from pathlib import Path
+import re
+import textwrap
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import sympy
-from torch._inductor.codegen.triton import texpr
-from torch._inductor.select_algorithm import TritonTemplate, TritonTemplateKernel
-from torch.utils._sympy.symbol import SymT, symbol_is_type
+from torch._inductor import ir
 
-from torch_fp8_ascend.kernels import blocks, codecs, hints, mainloop, scales, schedule
+from torch_fp8_ascend import patches
+from torch_fp8_ascend.kernels.config import GemmConfig, RowConfig
+from torch_fp8_ascend.lowerings.recovery import Choice
 
-_FOLDER = Path(__file__).with_name("templates")
-
-_SIZES = (SymT.SIZE, SymT.PRECOMPUTED_SIZE, SymT.UNBACKED_INT)
-
-
-class _Kernel(TritonTemplateKernel):
-    def gen_common_triton_imports(self) -> str:  # type: ignore[override]
-        if self.output_node.get_device().type != "npu":
-            return super().gen_common_triton_imports()
-        # On Ascend the stock `libdevice` is a file of empty stubs.
-        from torch_npu._inductor.codegen.triton import NPUTritonKernel
-
-        return NPUTritonKernel.gen_common_triton_imports()
-
-    def jit_lines(self) -> str:
-        """A template has no way to ask for an overlapped launch, though Inductor can make one."""
-        lines: str = super().jit_lines()
-        if str(self.meta["OVERLAP"]) == "None":
-            return lines
-        return lines.replace("triton_meta={", "triton_meta={'launch_pdl': True, ", 1)
-
-    def set_subgraph_body(self, body_name: str) -> Any:
-        """Inductor writes a derived index once a kernel, but a tail's store needs its own."""
-        for tree in self.range_trees:
-            tree.cache_clear()
-        return super().set_subgraph_body(body_name)
-
-    def size(self, name: str | None, index: int) -> str:
-        """Also gives the sizes that the grid is made from, which no one tensor need have."""
-        if name == "grid":
-            return texpr(self.rename_indexing(sympy.sympify(self.call_sizes[index])))
-        return super().size(name, index)
-
-    def load(self, name: str, index: sympy.Expr) -> Any:
-        """Load a row or a column as a vector, and let the arithmetic broadcast it.
-
-        Inductor would load a whole tile with a stride of 0, on which Triton-Ascend aborts.
-        """
-        whole_tile: Any = self.template_mask, self.template_out_shape
-        axes = tuple(s.name for s in index.free_symbols if not symbol_is_type(s, _SIZES))
-        if axes in (("idx_m",), ("idx_n",)):
-            height, width = whole_tile[1]
-            row: Any = "(idx_n < N)", ("1", width)
-            column: Any = "(idx_m < M)", (height, "1")
-            self.template_mask, self.template_out_shape = column if axes == ("idx_m",) else row
-        try:
-            return super().load(name, index)
-        finally:
-            self.template_mask, self.template_out_shape = whole_tile
+Size = Callable[..., int]
+patches.template_class()  # now, so that a name which Inductor has lost shows at once
 
 
-# Based on PyTorch's class on every device: torch_npu's subclass emits a fused store twice.
-class _Template(TritonTemplate):
-    kernel_type = _Kernel
+def store_output(indices: str, value: str, mask: str, shape: str) -> str:
+    """Inductor's store, with any epilogue that it fuses. `generate` adds the indentation."""
+    return f"STORE_OUTPUT([{indices}], {value!r}, {mask!r}, {shape})"
 
 
-def build_template(
-    name: str, grid: Any, variables: Mapping[str, object], macros: Mapping[str, str]
-) -> TritonTemplate:
-    """The template `name`, with Jinja variables set and macros defined ahead of its text."""
-    head = [f"{{%- set {key} = {value!r} -%}}" for key, value in variables.items()]
-    head += [f"{{%- macro {key}() %}}{text}{{%- endmacro -%}}" for key, text in macros.items()]
-    files = [(_FOLDER / f"{stem}.py.jinja").read_text() for stem in ("finish", name)]
-    return _template_for(name, grid, "".join(head + files))
+def generate(
+    name: str,
+    grid: Any,
+    choice: Choice,
+    config: GemmConfig | RowConfig,
+    k: sympy.Expr,
+    inputs: Mapping[str, ir.IRNode],
+    body: str,
+    functions: Iterable[Any],
+    parts: Mapping[str, Any],
+    **arguments: Any,
+) -> Any:
+    """One of Inductor's choices. It carries only those `functions` and `parts` that it calls."""
+    from torch_fp8_ascend.lowerings.inlining import carried  # imports Triton
+
+    target = choice.work.target
+    if entry := target.template_entry(config):
+        body, functions = f"{entry.fn.__name__}()\n{body}", [entry, *functions]
+    body = textwrap.indent(f"# {choice.token}\n{body}", "    ")
+    body = re.sub(r"(?m)^( *)STORE_OUTPUT\((.*)\)$", _as_jinja, body)
+    source = f"{{{{def_kernel(*{list(inputs)})}}}}\n{body}{carried(body, functions, parts)}\n"
+    options = target.template_options(config, int(k) if sympy.sympify(k).is_number else None)
+    arguments |= {key: options.pop(key) for key in ("num_stages", "num_warps")}
+    triton_meta = "".join(f"{key!r}: {value!r}, " for key, value in options.items())
+    return _template(name, grid, source, triton_meta).generate(
+        input_nodes=tuple(inputs.values()),
+        MAX_PROGRAMS=config.max_programs,
+        **arguments,
+    )
+
+
+def _as_jinja(call: re.Match[str]) -> str:
+    indices, value, mask, *shape = ast.literal_eval(call[2])
+    options = f"indent_width={len(call[1])}, val_shape={tuple(map(str, shape))}"
+    return f"{call[1]}{{{{store_output({tuple(indices)}, {value!r}, {mask!r}, {options})}}}}"
 
 
 @functools.cache
-def _template_for(name: str, grid: Any, body: str) -> TritonTemplate:
-    modules = hints, codecs, scales, blocks, schedule, mainloop
-    members = {name: x for module in modules for name, x in vars(module).items()}.values()
-    helpers = "".join(f"\n\n{inspect.getsource(x.fn)}" for x in members if hasattr(x, "arg_names"))
-    digest = hashlib.sha256(body.encode()).hexdigest()[:12]  # Inductor wants each name once
-    return _Template(name=f"fp8_ascend_{name}_{digest}", grid=grid, source=body + helpers)
+def _template(name: str, grid: Any, source: str, triton_meta: str) -> Any:
+    digest = hashlib.sha256((source + triton_meta).encode()).hexdigest()[:12]  # a name is used once
+    return patches.template_class(triton_meta)(f"fp8_ascend_{name}_{digest}", grid, source)

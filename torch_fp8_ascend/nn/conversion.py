@@ -9,15 +9,16 @@ from typing import Any, TypeVar
 import torch
 from torch.nn.functional import ScalingType
 
-from torch_fp8_ascend.nn import portable, surgery
+from torch_fp8_ascend.nn import surgery
 from torch_fp8_ascend.nn.linear import E4M3
 from torch_fp8_ascend.nn.scheme import Scheme
 from torch_fp8_ascend.nn.surgery import Names
 from torch_fp8_ascend.ops.quantize import quantize
+from torch_fp8_ascend.reference import quantize as reference
 from torch_fp8_ascend.scaling.errors import ScaledMMError, check_dtype
 from torch_fp8_ascend.scaling.formats import WIDE_DTYPES
-from torch_fp8_ascend.scaling.formulas import scale_for
 from torch_fp8_ascend.scaling.quantization import recipe_name
+from torch_fp8_ascend.scaling.recipes import Recipe
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 Filter = Callable[[torch.nn.Module, str], bool]
@@ -52,8 +53,10 @@ def convert(
     # Only names are held, so each weight is freed as soon as its layers are replaced.
     for group in tqdm(groups, desc="Quantising", unit="layer", delay=1):
         weight = model.get_submodule(group[0][0]).get_parameter("weight").detach()
-        on_host = weight.is_cpu or weight.is_meta
-        data, scale = (portable.quantize if on_host else quantize)(weight, scheme.recipe, E4M3)
+        if weight.is_cpu or weight.is_meta:
+            data, scale = reference.quantize(weight, Recipe(scheme.recipe), E4M3, native=True)
+        else:
+            data, scale = quantize(weight, scheme.recipe, E4M3)
         for names in group:
             old: Any = model.get_submodule(names[0])
             tensors = data.contiguous(), scale, input_scales.get(names[0]), old.bias
@@ -99,7 +102,7 @@ def _input_scales(
             "activations='static' needs calibrate, a function that runs the model on typical inputs"
         )
     return {
-        name: scale_for(amax.reshape(1, 1), E4M3).to(devices[name])
+        name: reference.scale_for(amax.reshape(1, 1), E4M3).to(devices[name])
         for name, amax in largest.items()
     }
 

@@ -1,5 +1,6 @@
 """A linear layer with FP8 weights, for inference."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,18 +8,19 @@ import torch
 import torch.nn.functional as F
 from torch.nn.functional import ScalingType
 
-from torch_fp8_ascend.nn import portable
 from torch_fp8_ascend.nn.scheme import FORMAT_KEY, Scheme, scale_shape
 from torch_fp8_ascend.ops.library import define
 from torch_fp8_ascend.ops.quantize import dequantize, quantize
+from torch_fp8_ascend.reference import quantize as reference
 from torch_fp8_ascend.scaling.errors import ScaledMMError, check_dtype
 from torch_fp8_ascend.scaling.formats import WIDE_DTYPES
 from torch_fp8_ascend.scaling.quantization import recipe_name
+from torch_fp8_ascend.scaling.recipes import Recipe
 
-E4M3 = torch.float8_e4m3fn
+E4M3, _OPS = torch.float8_e4m3fn, torch.ops.fp8_ascend
 
 # An op, which Inductor leaves whole: its own kernels cannot write e8m0.
-define("to_e8m0(Tensor scale) -> (Tensor, Tensor)", *[portable.rounded_up_to_e8m0] * 2)
+define("to_e8m0(Tensor scale) -> (Tensor, Tensor)", *[reference.rounded_up_to_e8m0] * 2)
 
 
 class Linear(torch.nn.Module):
@@ -93,7 +95,7 @@ class Linear(torch.nn.Module):
 
     def _weight_only(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         if x.dtype != torch.float32:
-            return torch.ops.fp8_ascend.weight_only_linear(x, self.weight, self.weight_scale, bias)
+            return _OPS.weight_only_linear(x, self.weight, self.weight_scale, bias)
         # The fused kernel multiplies in 16 bits, which would round x.
         weight = dequantize(self.weight, self.weight_scale, x.dtype)
         return F.linear(x, weight, None if bias is None else bias.float())
@@ -102,12 +104,14 @@ class Linear(torch.nn.Module):
         recipe = "1x128" if self.recipe == "128x128" else self.recipe
         # Under torch.compile, older versions of torch answer True to is_exporting().
         exporting = torch.compiler._is_exporting_flag
+        if self.input_scale is None and exporting:
+            return reference.quantize(rows, Recipe(recipe), E4M3, native=True)
         if self.input_scale is None:
-            return (portable.quantize if exporting else quantize)(rows, recipe, E4M3)
-        cast = portable.cast if exporting else torch.ops.fp8_ascend.cast
+            return quantize(rows, recipe, E4M3)
+        cast = functools.partial(reference.cast, native=True) if exporting else _OPS.cast
         divisor = scale = self.input_scale
         if recipe == "1x32":
-            round_up = portable.rounded_up_to_e8m0 if exporting else torch.ops.fp8_ascend.to_e8m0
+            round_up = reference.rounded_up_to_e8m0 if exporting else _OPS.to_e8m0
             divisor, scale = round_up(scale)
         data = cast(rows, divisor, E4M3)
         # Our kernels take one scale beside rowwise ones, but torch-mlir does not.

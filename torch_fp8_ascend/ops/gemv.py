@@ -6,13 +6,18 @@ from typing import Any
 
 import torch
 
-from torch_fp8_ascend import targets
-from torch_fp8_ascend.ops.layouts import as_rows
+from torch_fp8_ascend import backends
 from torch_fp8_ascend.ops.library import define
-from torch_fp8_ascend.ops.scaled_mm import scaled_mm
-from torch_fp8_ascend.scaling.call import Call, Scaling
+from torch_fp8_ascend.runtime.gemm import scaled_mm
+from torch_fp8_ascend.runtime.strides import as_rows
+from torch_fp8_ascend.scaling.call import Call
 from torch_fp8_ascend.scaling.describe import Gemm
-from torch_fp8_ascend.scaling.gemv import describe_gemv, describe_weight_only
+from torch_fp8_ascend.scaling.gemv import (
+    bind_gemv,
+    bind_weight_only,
+    describe_gemv,
+    describe_weight_only,
+)
 
 
 def fp8fp8bf16_fast_gemv(
@@ -33,23 +38,16 @@ def bf16fp8bf16_fast_gemv(x: torch.Tensor, w: torch.Tensor, w_scale: torch.Tenso
 def _run(
     name: str, bind: Callable[..., Call[torch.Tensor]], read: Callable[..., Gemm], *args: Any
 ) -> torch.Tensor:
-    x = args[0]
-    out = scaled_mm(name, targets.require_target(x.device), args, bind, read=read)
+    x, target = args[0], backends.require_target(args[0].device)
+    out = scaled_mm(name, target, args, lambda x, *rest: bind(as_rows(x), *rest), read=read)
     return out if x.dim() == 2 else out.view(*x.shape[:-1], out.shape[1])
-
-
-def _bind_gemv(
-    x: torch.Tensor, w: torch.Tensor, x_scale: torch.Tensor | None, w_scale: torch.Tensor
-) -> Call[torch.Tensor]:
-    scalings = Scaling([] if x_scale is None else [x_scale]), Scaling([w_scale])
-    return Call(as_rows(x), w, *scalings, None, None, torch.bfloat16, (1, 1), False)
 
 
 def _gemv(
     x: torch.Tensor, w: torch.Tensor, x_scale: torch.Tensor | None, w_scale: torch.Tensor
 ) -> torch.Tensor:
     name = f"fp8_ascend.{'bf16' if x_scale is None else 'fp8'}fp8bf16_fast_gemv"
-    return _run(name, _bind_gemv, describe_gemv, x, w, x_scale, w_scale)
+    return _run(name, bind_gemv, describe_gemv, x, w, x_scale, w_scale)
 
 
 def _fake(
@@ -57,12 +55,6 @@ def _fake(
 ) -> torch.Tensor:
     gemm = describe_gemv(x, w, x_scale, w_scale)
     return x.new_empty((*x.shape[:-1], gemm.n), dtype=gemm.out_dtype)
-
-
-def _bind_weight_only(
-    x: torch.Tensor, w: torch.Tensor, w_scale: torch.Tensor, bias: torch.Tensor | None
-) -> Call[torch.Tensor]:
-    return Call(as_rows(x), w, Scaling([]), Scaling([w_scale]), bias, None, x.dtype, (1, 1), False)
 
 
 def _fake_weight_only(
@@ -74,7 +66,7 @@ def _fake_weight_only(
 define(
     "weight_only_linear(Tensor x, Tensor w, Tensor w_scale, Tensor? bias) -> Tensor",
     functools.partial(
-        _run, "fp8_ascend.weight_only_linear", _bind_weight_only, describe_weight_only
+        _run, "fp8_ascend.weight_only_linear", bind_weight_only, describe_weight_only
     ),
     _fake_weight_only,
 )

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from torch_fp8_ascend import targets
-from torch_fp8_ascend.ops import record, tracing
-from torch_fp8_ascend.ops.layouts import copy_into
-from torch_fp8_ascend.ops.scaled_mm import scaled_mm
+from torch_fp8_ascend import backends
+from torch_fp8_ascend.ops import tracing
 from torch_fp8_ascend.ops.schemas import BINDERS, OUT_OVERLOADS, with_out_dtype
+from torch_fp8_ascend.runtime import record
+from torch_fp8_ascend.runtime.gemm import scaled_mm
+from torch_fp8_ascend.runtime.strides import copy_into
 from torch_fp8_ascend.scaling.call import Call
 from torch_fp8_ascend.scaling.describe import describe
 
@@ -62,7 +63,7 @@ def _kernel(
     *args: Any,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    target = targets.target_for(args[0].device)
+    target = backends.target_for(args[0].device)
     if target is not None:
         return scaled_mm(name, target, args, bind, out)
 

@@ -3,14 +3,14 @@
 import torch
 from torch.nn.functional import ScalingType
 
-from torch_fp8_ascend import targets
-from torch_fp8_ascend.ops.convert import convert
-from torch_fp8_ascend.ops.layouts import copyable, vector
+from torch_fp8_ascend import backends
 from torch_fp8_ascend.ops.library import define
-from torch_fp8_ascend.ops.repeats import Signature
+from torch_fp8_ascend.runtime.conversion import convert
+from torch_fp8_ascend.runtime.launch_cache import Signature
+from torch_fp8_ascend.runtime.strides import vector
 from torch_fp8_ascend.scaling import quantization
 from torch_fp8_ascend.scaling.errors import ScaledMMError
-from torch_fp8_ascend.scaling.formats import SMALLEST_SCALE
+from torch_fp8_ascend.scaling.formats import SMALLEST_SCALE, as_bytes
 from torch_fp8_ascend.scaling.recipes import Recipe
 
 Pair = tuple[torch.Tensor, torch.Tensor]
@@ -69,8 +69,10 @@ def _empty_cast(x: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> tor
 
 
 def _quantize(x: torch.Tensor, name: str, dtype: torch.dtype) -> Pair:
-    signature = Signature("fp8_ascend.quantize", targets.require_target(x.device), (x, name, dtype))
-    if results := signature.repeat():
+    signature = Signature(
+        "fp8_ascend.quantize", backends.require_target(x.device), (x, name, dtype)
+    )
+    if results := signature.replay():
         return results[0], results[1]
     outputs = _empty_quantized(x, name, dtype)
     path, launches = convert("quantize", Recipe(name), x, *outputs)
@@ -100,7 +102,7 @@ def _scale_nothing(x: torch.Tensor, name: str, *scales: torch.Tensor) -> None:
 def _dequantize(data: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     recipe = quantization.read_dequantize(data, scale, dtype)
     out = data.new_empty(data.shape, dtype=dtype)
-    convert("dequantize", recipe, data, out, vector(copyable(scale)))
+    convert("dequantize", recipe, data, out, vector(as_bytes(scale)))
     return out
 
 

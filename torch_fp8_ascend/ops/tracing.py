@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch._subclasses import fake_impls
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from torch_fp8_ascend import patches
 from torch_fp8_ascend.ops.schemas import BINDERS, OUT_OVERLOADS, with_out_dtype
 from torch_fp8_ascend.scaling.describe import describe, resolve_out_dtype
 from torch_fp8_ascend.scaling.sizes import same_shape
@@ -30,8 +30,7 @@ def serve(device_types: Sequence[str]) -> None:
 
 @functools.cache
 def _register() -> torch.library.Library:
-    # Unlike torch.library.register_fake, this lets other devices fall through to the Meta kernel.
-    fake_impls.op_implementations_checks.insert(0, (_FUNCTIONAL.__contains__, _fake))
+    patches.add_fake_rule(_FUNCTIONAL, _fake)
     library = torch.library.Library("aten", "IMPL")
     for op, overload in OUT_OVERLOADS.items():
         stock = torch.library.get_kernel(overload, "Functionalize")

@@ -49,6 +49,11 @@ class Gemm:
         return self.b.recipe.span
 
     @property
+    def step(self) -> int | None:
+        """The K of a tile, where the recipe fixes it. NVFP4 scales four blocks at a time."""
+        return {0: None, 16: 64}.get(self.span, self.span)
+
+    @property
     def out_shape(self) -> Shape:
         stack = (self.groups.count,) if self.groups and self.groups.is_stacked("out") else ()
         return *stack, self.m, self.n

@@ -14,3 +14,8 @@ FORMAT_NAMES = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2", FP4: "e2
 
 # The scale of a row of zeros. It is the smallest normal fp32, so it hides no real value.
 SMALLEST_SCALE = 2.0**-126
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A one-byte format as uint8, since not every NPU can copy an FP8 dtype. Others are kept."""
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor

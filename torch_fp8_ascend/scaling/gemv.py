@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
+from torch_fp8_ascend.scaling.call import Call, Scaling
 from torch_fp8_ascend.scaling.describe import Gemm, Operand, check_bias, check_dimensions
 from torch_fp8_ascend.scaling.errors import ScaledMMError, check_devices, check_dtype, one_of
 from torch_fp8_ascend.scaling.formats import FP8_DTYPES
@@ -12,6 +13,19 @@ from torch_fp8_ascend.scaling.layouts import Grid
 from torch_fp8_ascend.scaling.quantization import read_grid
 from torch_fp8_ascend.scaling.recipes import Recipe, Shape, is_single
 from torch_fp8_ascend.scaling.sizes import require_shape
+
+
+def bind_gemv(
+    x: torch.Tensor, w: torch.Tensor, x_scale: torch.Tensor | None, w_scale: torch.Tensor
+) -> Call[torch.Tensor]:
+    scalings = Scaling([] if x_scale is None else [x_scale]), Scaling([w_scale])
+    return Call(x, w, *scalings, None, None, torch.bfloat16, (1, 1), False)
+
+
+def bind_weight_only(
+    x: torch.Tensor, w: torch.Tensor, w_scale: torch.Tensor, bias: torch.Tensor | None
+) -> Call[torch.Tensor]:
+    return Call(x, w, Scaling([]), Scaling([w_scale]), bias, None, x.dtype, (1, 1), False)
 
 
 def describe_gemv(

@@ -138,6 +138,6 @@ def _strided(
     ]
 
 
-def is_k_contiguous(grid: Grid, k_stride: int) -> bool:
+def is_k_major(grid: Grid, k_stride: int) -> bool:
     """Whether a row's scales are consecutive, given the stride of the dimension along K."""
     return grid.layout != "swizzled" and holds(k_stride == 1 + (grid.layout == "pairs"))

@@ -7,6 +7,7 @@ import torch
 
 # Offsets widen to 64 bits, but row and column numbers stay 32-bit, with room for a last tile.
 MAX_DIMENSION = 2**31 - 2**20
+ALIGNMENT = 16  # Triton compiles another kernel for an address or a size that is a multiple of this
 
 
 def holds(condition: Any) -> bool:
@@ -68,3 +69,9 @@ def needs_long_offsets(*tensors: torch.Tensor | None) -> bool:
         for x in tensors
         if x is not None
     )
+
+
+def outer_stride(matrix: torch.Tensor, k_major: bool = True) -> int:
+    """The step between contiguous runs. A lone run reports any stride, so it gets its length."""
+    outer, inner = (-2, -1) if k_major else (-1, -2)
+    return max(matrix.stride(outer), matrix.shape[inner])

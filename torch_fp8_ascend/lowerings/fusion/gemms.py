@@ -1,28 +1,29 @@
 """Moves work into a GEMM: the arithmetic on its scales, and at decode sizes all of A's chain."""
 
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint, statically_known_true
 
+from torch_fp8_ascend.backends.request import DECODE_ROWS
+from torch_fp8_ascend.backends.target import Target
 from torch_fp8_ascend.lowerings import routing
 from torch_fp8_ascend.lowerings.expressions import REDUCTIONS, ROW_REDUCTIONS, SPAN, Axes, find
 from torch_fp8_ascend.lowerings.fusion import chains, rewriting
 from torch_fp8_ascend.lowerings.fusion.axes import Matrix
 from torch_fp8_ascend.lowerings.fusion.chains import Chain, Root
+from torch_fp8_ascend.lowerings.gemm_template import Sources
+from torch_fp8_ascend.lowerings.recovery import Choice
 from torch_fp8_ascend.lowerings.scaled_mm import lower_gemm
-from torch_fp8_ascend.lowerings.sources import Sources
-from torch_fp8_ascend.ops import record
 from torch_fp8_ascend.ops.schemas import BINDERS
+from torch_fp8_ascend.runtime import record
 from torch_fp8_ascend.scaling.call import Call
 from torch_fp8_ascend.scaling.describe import Gemm
 from torch_fp8_ascend.scaling.recipes import Recipe
 from torch_fp8_ascend.scaling.sizes import holds
-from torch_fp8_ascend.targets.paths import Request
-from torch_fp8_ascend.targets.target import DECODE_ROWS, Target
 
 # Loaded matrices and reductions. Each takes a block of UB beside the GEMM's own.
 _MAX_INLINE_BLOCKS = 5
@@ -35,6 +36,7 @@ class Site:
     node: Node
     gemm: Gemm
     target: Target
+    quantized: set[str] = field(default_factory=set)  # the operands that a kernel of ours writes
 
     @property
     def call(self) -> Call[Node]:
@@ -44,11 +46,9 @@ class Site:
     def device(self) -> torch.device:
         return self.node.meta["val"].device
 
-    def request(self, inline: bool) -> Request:
-        return routing.traced_request(self.node, self.gemm, self.target, inline)
-
-    def takes_template(self, inline: bool) -> bool:
-        return routing.choose(self.target, self.device, self.request(inline)).config is not None
+    def choose(self, inline: bool) -> Choice:
+        work = routing.traced_work(self.node, self.gemm, self.target, inline, self.quantized)
+        return routing.choose(work)
 
     def has_chain(self, name: str) -> bool:
         """Whether we can read how this operand is quantised."""
@@ -104,7 +104,7 @@ def inline_chain(site: Site, decode_gemms: Container[Node]) -> Chain | None:
     work = _hint(site.gemm.k) * chain.work_per_element()
     is_cheap = blocks <= _MAX_INLINE_BLOCKS and work <= site.target.inline_quantize_limit
     pays = is_cheap and chain.launches_for_leaves() <= 1 and _is_decode(site.gemm.m)
-    return chain if pays and site.takes_template(inline=True) else None
+    return chain if pays and site.choose(inline=True).path.config else None
 
 
 def _hint(size: Any) -> int:
@@ -146,15 +146,14 @@ def scale_chain(site: Site, side: str) -> Chain:
         return [*chain.used_outside(besides=chains.is_gemm), *reductions]
 
     chain = chains.read_chain(matrix, [root], to_cut)
-    if chain.is_loadable() and chain.launches_for_leaves() == 0:
+    if chain.is_loadable() and chain.launches_for_leaves() == 0 and not chain.has(*REDUCTIONS):
         return chain
     return chains.read_chain(matrix, [root], lambda chain: [root[0]])
 
 
-def fuse(site: Site, inline: Chain | None) -> None:
+def fuse(site: Site, choice: Choice, inline: Chain | None) -> None:
     """Replace the GEMM by a node that takes the leaves of its chains."""
-    node, gemm, target, call = site.node, site.gemm, site.target, site.call
-    request = site.request(inline is not None)
+    node, gemm, call = site.node, site.gemm, site.call
     # Block scales are read from memory, unless they come from the chain.
     side_a = inline or (None if gemm.span else scale_chain(site, "a"))
     side_b = None if gemm.span else scale_chain(site, "b")
@@ -162,14 +161,14 @@ def fuse(site: Site, inline: Chain | None) -> None:
 
     def fused_scaled_mm(a: Any, b: Any, *tensors: Any) -> Any:
         sources = Sources(
-            inline.roots[0] if inline else rewriting.with_traced_strides(a, 0),
-            rewriting.with_traced_strides(b, 1),
+            inline.roots[0] if inline else a,
+            b,
             side_a.roots[-1] if side_a else None,
             side_b.roots[-1] if side_b else None,
             rewriting.load_leaves(leaves, tensors[4:], gemm.k),
             *tensors[:4],
         )
-        return lower_gemm(op, gemm, target, request, sources)
+        return lower_gemm(op, gemm, choice, sources)
 
     blocks_a = None if side_a else call.scaling_a.tensors[0]
     blocks_b = None if side_b else call.scaling_b.tensors[0]

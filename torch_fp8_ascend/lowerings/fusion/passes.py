@@ -5,14 +5,15 @@ import os
 import torch
 from torch._inductor.pattern_matcher import PatternMatcherPass
 
-from torch_fp8_ascend import targets
+from torch_fp8_ascend import backends
 from torch_fp8_ascend.lowerings.expressions import SPAN
 from torch_fp8_ascend.lowerings.fusion import extremes, float64, gelu, gemms, quantizers
 from torch_fp8_ascend.lowerings.fusion.axes import equal
 from torch_fp8_ascend.lowerings.fusion.gemms import Site
 from torch_fp8_ascend.lowerings.routing import fake_call, why_not_template
-from torch_fp8_ascend.ops import overrides, record
+from torch_fp8_ascend.ops import overrides
 from torch_fp8_ascend.ops.schemas import BINDERS
+from torch_fp8_ascend.runtime import record
 from torch_fp8_ascend.scaling.describe import describe
 
 _REWRITES = (
@@ -53,8 +54,8 @@ class FusionPass(PatternMatcherPass):
         )
         for site in sites:
             chain = gemms.inline_chain(site, nodes) if site.node in nodes else None
-            if chain or site.takes_template(inline=False):
-                gemms.fuse(site, chain)
+            if (choice := site.choose(inline=chain is not None)).path.config:
+                gemms.fuse(site, choice, chain)
         graph.eliminate_dead_code()
         return len(sites)
 
@@ -64,7 +65,7 @@ def _sites(graph: torch.fx.Graph) -> list[Site]:
     for node in graph.nodes:
         if node.target in BINDERS and overrides.is_installed(node.meta["val"].device.type):
             call = fake_call(node)
-            gemm, target = describe(call), targets.target_for(call.a.device)
+            gemm, target = describe(call), backends.target_for(call.a.device)
             readable = gemm.span in (0, SPAN) and not equal(gemm.k, 1)
             if target and readable and not why_not_template(call, gemm):
                 sites.append(Site(node, gemm, target))

@@ -8,14 +8,16 @@ import torch
 from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.fx import Node
 
-from torch_fp8_ascend.lowerings import layouts, routing
+from torch_fp8_ascend.lowerings import buffers, routing
 from torch_fp8_ascend.lowerings.expressions import REDUCTIONS, Axes, Expr, find
 from torch_fp8_ascend.lowerings.fusion import chains, rewriting
 from torch_fp8_ascend.lowerings.fusion.axes import equal, union
 from torch_fp8_ascend.lowerings.fusion.chains import Chain, is_view_node
 from torch_fp8_ascend.lowerings.fusion.gemms import Site, is_cast
-from torch_fp8_ascend.ops import record
-from torch_fp8_ascend.targets.target import Target
+from torch_fp8_ascend.lowerings.recovery import Choice
+from torch_fp8_ascend.lowerings.routing import CompiledQuantizer
+from torch_fp8_ascend.lowerings.row_template import render_rows
+from torch_fp8_ascend.runtime import record
 
 # Of matrices loaded and stored, and of reductions: each takes a block of the 950's UB.
 _MAX_BLOCKS = 8
@@ -39,9 +41,12 @@ def fuse(operands: Sequence[tuple[Site, str]]) -> None:
         chain = _read(group)
         if _is_worth_it(chain):
             site, side = group[0]
-            operand = getattr(site.gemm, side)
-            if target := routing.quantizer_target(site.target, site.device, operand):
-                _replace(chain, site, target)
+            operand, sizes = getattr(site.gemm, side), str((chain.matrix.rows, chain.matrix.k))
+            choice = routing.choose(CompiledQuantizer(site.target, site.device, operand, sizes))
+            if choice.path.config:
+                _replace(chain, site, choice)
+                for each, name in group:
+                    each.quantized.add(name)
 
 
 def _read(operands: Sequence[tuple[Site, str]]) -> Chain:
@@ -100,19 +105,17 @@ def _is_worth_it(chain: Chain) -> bool:
     )
 
 
-def _replace(chain: Chain, site: Site, target: Target) -> None:
+def _replace(chain: Chain, site: Site, choice: Choice) -> None:
     nodes, leaves, interior = chain.used_outside(), chain.leaves, chain.interior
     # Equal values share a buffer, except those that the caller receives and may write to.
     keys = [(interior[node][1], _returned_buffer(node)) for node in nodes]
     distinct = list(dict.fromkeys(keys))
 
     def fused_quantize(*tensors: Any) -> list[Any]:
-        from torch_fp8_ascend.lowerings.row_template import render_rows  # imports Triton
-
-        sizes = layouts.as_sympy(chain.matrix.rows), layouts.as_sympy(chain.matrix.k)
+        sizes = buffers.as_sympy(chain.matrix.rows), buffers.as_sympy(chain.matrix.k)
         outputs: list[Expr] = [expr for expr, _ in distinct]
         loaded = rewriting.load_leaves(leaves, tensors, chain.matrix.k)
-        results = render_rows(target, *sizes, outputs, loaded)
+        results = render_rows(choice, *sizes, outputs, loaded)
         return [
             rewriting.as_node_shape(results[distinct.index(key)], node, interior[node][0])
             for node, key in zip(nodes, keys, strict=True)
@@ -121,7 +124,7 @@ def _replace(chain: Chain, site: Site, target: Target) -> None:
     graph, values = site.node.graph, [node.meta["val"] for node in nodes]
     inputs = [leaf.value[0] for leaf in leaves]
     fused = rewriting.insert_lowering(site.node, fused_quantize, inputs, values)
-    fused.meta.update(fp8_ascend_quantize=True, original_aten=torch.ops.fp8_ascend.quantize.default)
+    fused.meta.update(original_aten=torch.ops.fp8_ascend.quantize.default)
     for index, node in enumerate(nodes):
         item = rewriting.insert_op(site.node, operator.getitem, fused, index)
         node.replace_all_uses_with(item)

@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch_fp8_ascend.lowerings.emit import POINTWISE
 from torch_fp8_ascend.lowerings.expressions import SPAN, Axes, Expr, rounded, walk
 from torch_fp8_ascend.lowerings.fusion.axes import Labels, Matrix, Unreadable, union
-from torch_fp8_ascend.scaling.formats import FP8_DTYPES, FP8_MAX, SMALLEST_SCALE, WIDE_DTYPES
+from torch_fp8_ascend.scaling.formats import FP8_DTYPES, FP8_MAX, WIDE_DTYPES
 
 aten = torch.ops.aten
 FP32 = torch.float32
@@ -125,8 +125,7 @@ class Reader:
             raise Unreadable
         matrix = self.read(x, self.matrix.checked(shape, [*[Axes.ROWS] * (len(shape) - 1), Axes.K]))
         amax = self._block_amax(matrix) if in_blocks else self._amax(matrix, recipe == "tensorwise")
-        scale = self._apply("div", FP32, amax, FP8_MAX[dtype])
-        scale = self._apply("maximum", FP32, scale, SMALLEST_SCALE)
+        scale = self._make("scale_for", [amax], FP32, amax.axes, FP8_MAX[dtype])
         if index:
             return scale
         return self._apply("convert", dtype, self._apply("div", FP32, matrix, scale))

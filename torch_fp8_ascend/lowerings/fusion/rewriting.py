@@ -9,10 +9,9 @@ from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 from torch.fx import Node
 
-from torch_fp8_ascend.lowerings import layouts
+from torch_fp8_ascend.lowerings import buffers
 from torch_fp8_ascend.lowerings.expressions import Axes, Expr
 from torch_fp8_ascend.lowerings.fusion.axes import Labels, rows_then_k
-from torch_fp8_ascend.lowerings.fusion.chains import viewed_node
 
 
 def insert_op(before: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
@@ -44,15 +43,6 @@ def insert_lowering(
     return node
 
 
-def with_traced_strides(operand: ir.TensorBox, position: int) -> ir.IRNode:
-    """Inductor drops a `.contiguous()`, and counts on a GEMM to ask for the layout that it gave."""
-    node: Any = V.graph.current_node.args[position]
-    if "fp8_ascend_quantize" in viewed_node(node).meta:  # K is contiguous, which is the best
-        return operand
-    order = ir.get_stride_order(node.meta["val"].stride(), V.graph.sizevars.shape_env)
-    return ir.ExternKernel.require_stride_order(operand, order)
-
-
 def load_leaves(
     leaves: Sequence[Expr], tensors: Sequence[ir.TensorBox], k: Any
 ) -> dict[Expr, ir.IRNode]:
@@ -61,15 +51,17 @@ def load_leaves(
     for leaf, tensor in zip(leaves, tensors, strict=True):
         if Axes.K in leaf.axes:
             k_last = lowering.permute(tensor, rows_then_k(leaf.value[1]))
-            loaded[leaf] = layouts.contiguous_rows(lowering.view(k_last, [-1, layouts.as_sympy(k)]))
+            loaded[leaf] = buffers.rows_by_k(
+                lowering.view(k_last, [-1, buffers.as_sympy(k)]), 1, True
+            )
         else:
-            loaded[leaf] = layouts.vector(tensor)
+            loaded[leaf] = buffers.vector(tensor)
     return loaded
 
 
 def as_node_shape(matrix: ir.TensorBox, node: Node, labels: Labels) -> ir.TensorBox:
     order = rows_then_k(labels)
-    shape = [layouts.as_sympy(node.meta["val"].shape[dim]) for dim in order]
+    shape = [buffers.as_sympy(node.meta["val"].shape[dim]) for dim in order]
     return lowering.permute(
         lowering.view(matrix, shape), [order.index(d) for d in range(len(order))]
     )

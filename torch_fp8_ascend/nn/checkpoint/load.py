@@ -7,11 +7,13 @@ from typing import Any, TypeVar
 
 import torch
 
-from torch_fp8_ascend.nn import portable, surgery
+from torch_fp8_ascend.nn import surgery
 from torch_fp8_ascend.nn.checkpoint.files import open_checkpoint
 from torch_fp8_ascend.nn.checkpoint.matching import Match, Place, match
 from torch_fp8_ascend.nn.checkpoint.unsaved import rebuild_buffers
 from torch_fp8_ascend.nn.linear import Linear
+from torch_fp8_ascend.reference.quantize import dequantize
+from torch_fp8_ascend.scaling.recipes import Recipe
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 # What one stored tensor gives its places: a new FP8 layer, or a plain tensor.
@@ -57,7 +59,7 @@ def _read(match: Match) -> Staged:
             plain = data
             if weight is not None and weight.scale is not None and scale is not None:
                 matrix = data.reshape(data.shape[:1].numel(), -1)
-                plain = portable.dequantize(matrix, scale, weight.scheme.recipe).view(data.shape)
+                plain = dequantize(matrix, scale, Recipe(weight.scheme.recipe)).view(data.shape)
             # A converted layer no longer knows the dtype that its weight had.
             if not (isinstance(place.module, Linear) and place.is_linear_weight):
                 plain = plain.to(match.tensor.dtype)

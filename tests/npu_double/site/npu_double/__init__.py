@@ -20,3 +20,13 @@ generators: list[str] = []  # "main" or "no-linear", for each kernel that torch_
 faults = set(filter(None, os.environ.get("NPU_DOUBLE_FAULTS", "").split(",")))
 if "910" in os.environ.get("NPU_DOUBLE_SOC", ""):
     faults |= {"no-fp8-kernels", "no-fp8-ops"}
+
+
+def compile_kernel(k, tile_rows, loaded_tiles):
+    """Faults that a self-check cannot meet, since it has other sizes and no epilogue."""
+    from triton.compiler.errors import CompilationError
+
+    if "k-208" in faults and k == 208 and tile_rows != 16:
+        raise CompilationError(None, None, "[double] the compiler crashed")
+    if "epilogue" in faults and loaded_tiles:
+        raise CompilationError(None, None, "[double] ub overflow")

@@ -1,6 +1,7 @@
 """Lets torch_npu's Inductor backend run with no Triton-Ascend. Its generators are untouched."""
 
 import inspect
+import re
 
 import torch
 import torch.utils._triton
@@ -31,6 +32,22 @@ def trial_compile(self):
 
 
 NPUCachingAutotuner._triton_make_ttir = trial_compile
+
+stock_init = NPUCachingAutotuner.__init__
+
+
+def init_and_compile(self, fn, *args, **kwargs):
+    """With an interpreter, Inductor compiles nothing, and this is its last step before a launch."""
+    stock_init(self, fn, *args, **kwargs)
+    source = inspect.getsource(fn.fn)
+    # A lowering loads the bare template under its own name, and compiles nothing.
+    if "MAX_PROGRAMS" in source and not fn.fn.__name__.startswith("triton_fp8_ascend"):
+        k, rows = (re.search(x, source) for x in (r"K = tl.cast\((\d+)", r"BLOCK_M .*= (\d+)"))
+        loaded = len(re.findall(r"tl.load\(in_ptr", source))
+        npu_double.compile_kernel(k and int(k[1]), rows and int(rows[1]), loaded)
+
+
+NPUCachingAutotuner.__init__ = init_and_compile
 
 stock_run = NPUCachingAutotuner.run
 

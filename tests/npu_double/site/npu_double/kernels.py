@@ -1,5 +1,6 @@
 """Runs Triton kernels on `npu` tensors in the exact interpreter, with the 950's known faults."""
 
+import errno
 import inspect
 import math
 import os
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 import triton.language as tl
 from sitecustomize import ROOT
+from triton.compiler.errors import CompilationError
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
 
 import npu_double
@@ -19,7 +21,7 @@ import npu_double
 MAX_PROGRAMS = 65535
 
 # By path: importing the package would take over the ops behind the script's back.
-exact = runpy.run_path(str(ROOT / "torch_fp8_ascend" / "targets" / "exact_interpreter.py"))
+exact = runpy.run_path(str(ROOT / "torch_fp8_ascend" / "backends/interpreter/exact.py"))
 exact["make_exact"]()
 runpy.run_path(str(ROOT / "tests" / "quick_interpreter.py"))["make_quick"]()
 
@@ -110,11 +112,17 @@ def run(executor, *args, **kwargs):
     current = torch.npu.current_device()
     if devices != {torch.device("npu", current)}:
         raise RuntimeError(f"a kernel launched on npu:{current} got tensors on {devices}")
+    if refused := [name for name, value in arguments.items() if callable(value)]:
+        raise TypeError(f"Callable constexpr at index {refused[0]} is not supported")
+    if "full-disk" in faults:
+        raise OSError(errno.ENOSPC, "No space left on device")
+    if not executor.fn.__name__.startswith("triton_"):  # Inductor's were compiled beforehand
+        npu_double.compile_kernel(arguments.get("K"), arguments.get("BLOCK_M", 0), 0)
     if "no-kernels" in faults:
         raise RuntimeError("0 active drivers ([]). There should only be one.")
     if any("float8" in str(x.dtype) for x in tensors.values()):
         if "no-fp8-kernels" in faults:
-            raise ValueError("[double] this compiler does not support FP8 types")
+            raise CompilationError(None, None, "[double] this compiler does not support FP8 types")
         if "crash" in faults:
             os.abort()
         if "hang" in faults:

@@ -1,0 +1,94 @@
+"""Silicon runs what an NPU gets: Ascend's loops, parts and switches, and its tiles where they fit."""
+
+import dataclasses
+
+import pytest
+import torch
+
+import torch_fp8_ascend as fp8
+from tests.devices import DEVICE, set_target
+from tests.inputs import DEEPSEEK, E4M3, E5M2, FP32, MX, block_call
+from tests.opinfos import op_db
+from tests.planning import plans
+from torch_fp8_ascend.backends.ascend.target import Ascend, ascend_910b, ascend_950
+from torch_fp8_ascend.cli import main
+from torch_fp8_ascend.diagnostics.stress import ragged
+from torch_fp8_ascend.diagnostics.stress.common import Counts
+from torch_fp8_ascend.kernels.config import GemmConfig
+from torch_fp8_ascend.testing import oracle
+from torch_fp8_ascend.testing.formats import assert_matches
+
+CHIPS = {"950": ascend_950(4), "910B": ascend_910b(4)}
+SHARED_BYTES = 200 * 1024  # of 227 KiB; changing a layout takes the rest
+each_chip = pytest.mark.parametrize("chip", CHIPS)
+
+
+class OnHopper(Ascend):
+    """Only two things differ: enough warps to hold a tile, and a K that fits shared memory."""
+
+    def refine(self, config, request, tile_count):
+        tile = config.tile
+        while tile.num_stages * (tile.m + tile.n) * tile.k > SHARED_BYTES:
+            tile = dataclasses.replace(tile, k=tile.k // 2)
+        return dataclasses.replace(config, tile=tile)
+
+    def options(self, config):
+        is_large = isinstance(config, GemmConfig) and config.tile.area >= 128 * 128
+        return {"num_stages": 2, "num_warps": 8 if is_large else 4}
+
+    def template_options(self, config, k):
+        return self.options(config)
+
+
+def on_hopper(chip):
+    return OnHopper(**vars(CHIPS[chip]) | {"vendor": None, "self_check": False})
+
+
+@pytest.fixture
+def posing(monkeypatch, chip):
+    monkeypatch.setenv("TORCH_FP8_ASCEND_STRICT", "1")
+    set_target(monkeypatch, on_hopper(chip))
+
+
+@pytest.mark.host
+@each_chip
+@pytest.mark.parametrize("call", [{}, {"b": E5M2}, {"recipes": DEEPSEEK}, {"recipes": MX}])
+def test_a_config_changes_only_where_its_tile_does_not_fit(chip, call):
+    pairs = list(
+        zip(plans(CHIPS[chip], 4096, **call), plans(on_hopper(chip), 4096, **call), strict=True)
+    )
+    for real, posed in pairs:
+        assert posed == dataclasses.replace(
+            real, tile=dataclasses.replace(real.tile, k=posed.tile.k)
+        )
+    assert any(real == posed for real, posed in pairs)
+
+
+@pytest.mark.cuda
+@each_chip
+@pytest.mark.parametrize("part", range(len(ragged.parts(Counts()))))
+def test_every_tile_quantiser_and_template(posing, capsys, part):
+    code = main(["stress", f"--device={DEVICE}", "--jobs=0", "--only", f"ragged:{part}"])
+    assert code == 0, capsys.readouterr().out
+
+
+@pytest.mark.cuda
+@each_chip
+@pytest.mark.parametrize("op", op_db[1::2], ids=lambda op: op.name)
+@pytest.mark.parametrize("share", range(4))
+def test_the_opinfos(posing, monkeypatch, op, share):
+    """Ascend's loops never promote, since its accumulator is fp32."""
+    stock = oracle.sums_on
+    monkeypatch.setattr(oracle, "sums_on", lambda *call, fast=None: stock(*call[:3], fast=True))
+    for sample in list(op.sample_inputs(DEVICE, E4M3))[share::4]:
+        args = sample.input, *sample.args
+        assert_matches(op.op(*args, **sample.kwargs), op.ref(*args, **sample.kwargs))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("chip", ["950"])
+def test_the_950s_native_mx(posing):
+    call = *block_call(2, (130, 140, 576), MX), None, FP32
+    with fp8.record() as notes:
+        assert_matches(torch._scaled_mm_v2(*call), oracle.scaled_mm_v2(*call))
+    assert "dot_scaled" in notes[0].reason

@@ -1,0 +1,55 @@
+"""Which tile and switches Hopper gets."""
+
+import pytest
+from expecttest import assert_expected_inline
+
+from tests.inputs import E5M2
+from tests.planning import plan, plans, tiles_by_m, tuning_names
+from torch_fp8_ascend.backends.hopper.target import hopper
+
+pytestmark = pytest.mark.host
+HOPPER = hopper(132)
+
+
+def test_tiles_grow_with_m():
+    assert_expected_inline(
+        tiles_by_m(HOPPER), """16x64x256 16x64x256 64x32x512 64x64x256 128x128x128 128x256x128"""
+    )
+    assert_expected_inline(
+        tiles_by_m(HOPPER, fast=False),
+        """16x64x256 16x64x256 32x64x256 64x64x256 128x128x256 128x128x128""",
+    )
+
+
+def test_mixed_operands_are_not_upcast():
+    assert plan(HOPPER, 64, b=E5M2).multiply == "fp8"
+
+
+def test_every_tile_that_a_version_1_tuning_file_can_name_is_still_offered():
+    released = {
+        True: "16 64 256 5 2, 32 64 256 4 2, 64 64 256 6 1, 64 128 256 4 1, 64 128 128 4 2, 64 128 128 3 3, 128 128 128 5 1, 128 256 128 3 1",
+        False: "16 64 256 5 2, 32 64 256 4 2, 64 64 128 6 2, 64 128 128 4 2, 64 128 128 3 3, 128 128 256 3 1, 128 128 128 3 2",
+    }
+    for fast, names in released.items():
+        assert tuning_names(plans(HOPPER, 64, fast=fast)) >= set(names.split(", "))
+
+
+def test_it_promotes_unless_allowed_not_to():
+    assert not plan(HOPPER, 64).promote
+    assert plan(HOPPER, 64, fast=False).promote and plan(HOPPER, 64, k=65536).promote
+
+
+def test_tma_needs_alignment():
+    assert plan(HOPPER, 64).tile.tma_load and not plan(HOPPER, 64, aligned=False).tile.tma_load
+
+
+def test_thousands_of_ms_share_a_few_kernels():
+    assert len({plan(HOPPER, m) for m in range(1, 8193)}) <= 8
+
+
+def test_only_a_long_decode_on_an_idle_chip_has_split_k():
+    for n in (1, 16, 48, 256):
+        config = plan(HOPPER, 16, n, k=16384)
+        assert 1 < config.split_k <= HOPPER.cores // config.tile.count(16, n)
+    for m, n, k in ((17, 256, 16384), (16, 16384, 16384), (16, 256, 4096)):
+        assert plan(HOPPER, m, n, k).split_k == 1

@@ -1,0 +1,27 @@
+"""Tiles for emulated FP8. `make ascend-check` holds them to the 910B's UB of 192 KiB."""
+
+from torch_fp8_ascend.backends.request import DECODE_ROWS, Request
+from torch_fp8_ascend.kernels.config import Multiply, Tile
+from torch_fp8_ascend.scaling.recipes import Recipe
+
+_SHAPES = ((16, 64), (16, 128), (64, 64), (64, 128))
+# Four fp32 tiles and a 16-bit one, loaded or stored: all that a 950's 128x128 leaves. Smaller tiles
+# get no more, so that `make ascend-check` compiles the largest epilogue of every kernel.
+EPILOGUE_BYTES = 18
+
+
+def tiles(request: Request, multiply: Multiply) -> list[Tile]:
+    gemm, span, encodes = request.gemm, request.gemm.span, request.gemm.out_dtype.itemsize == 1
+    shapes = [(m, n) for m, n in _SHAPES if m == DECODE_ROWS or not request.prologue_rows]
+    if request.epilogue or span or encodes:
+        shapes = [(m, n) for m, n in shapes if m * n <= 64 * 64]
+    if gemm.b.recipe is Recipe.BLOCK_1X128:  # broadcasting gathered scales down 64x64 overflows UB
+        shapes = [(64, 32) if shape == (64, 64) else shape for shape in shapes]
+    if span and request.epilogue:  # its temporaries fill UB at 16x128, and overflow it at 64x64
+        shapes = [(16, 64)] if request.prologue_rows else [(16, 64), (64, 32)]
+    if span == 32:
+        shapes = [(16, 64)]
+    if span and encodes:  # grouped, encoding the result overflows UB at 16x64
+        shapes = [(16, 32)]
+    # Nothing has been timed on this chip, so a tile costs the bytes that it decodes.
+    return [Tile(m, n, gemm.step or 128, (m + n,), epilogue_room=EPILOGUE_BYTES) for m, n in shapes]

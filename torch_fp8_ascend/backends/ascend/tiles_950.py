@@ -1,0 +1,57 @@
+"""The Ascend 950's tiles. `make ascend-check` holds every one to the chip's memories."""
+
+from dataclasses import replace
+
+from torch_fp8_ascend.backends.ascend import tiles_910b
+from torch_fp8_ascend.backends.ascend.tiles_910b import EPILOGUE_BYTES
+from torch_fp8_ascend.backends.request import DECODE_ROWS, Request
+from torch_fp8_ascend.kernels.config import Multiply, Tile
+
+# Of UB's 248 KiB, a compile mode may keep 32 for SIMT, and scales and bias take a few.
+_UB_BYTES = 208 * 1024
+# What a tile takes of UB, from the compiler's reports: its fp32 result, double-buffered; an
+# accumulator kept there; and an upcast operand's copies before, after, and after repacking.
+_RESULT_BYTES, _ACCUMULATOR_BYTES, _UPCAST_BYTES = 8, 4, 7
+
+# The narrow tiles give every core work when M or N is small.
+_SHAPES = ((16, 64), (16, 128), (16, 256), (64, 128), (64, 256), (128, 128))
+# 256x256 does not fit L0C. This one fills UB with a 16-bit output, so nothing can join it.
+_LARGEST = Tile(128, 256, 512, cost=(128 + 256,), balanced=True)
+
+
+def tiles(request: Request, multiply: Multiply) -> list[Tile]:
+    upcast, step = multiply == "upcast", request.gemm.step
+    wanted = EPILOGUE_BYTES if request.epilogue else request.gemm.out_dtype.itemsize
+    if multiply == "emulated":
+        return tiles_910b.tiles(request, multiply)
+    if multiply == "dot_scaled":  # this leaves half of each memory spare
+        return [_tile(m, n, 256, False) for m, n in _SHAPES if n <= 128]
+    if step:
+        return [x for x in _block_tiles(request, step, upcast) if x.epilogue_room >= wanted]
+    if request.prologue_rows:  # computing A takes UB too, so these are narrower and shorter
+        shapes, k, wanted = [(DECODE_ROWS, 64), (DECODE_ROWS, 128)], 128 if upcast else 256, 0
+    else:
+        shapes, k = list(_SHAPES), 128 if upcast else 512  # the cube wants rows of 512 bytes
+    offered = [replace(_tile(m, n, k, upcast), balanced=True) for m, n in shapes]
+    fitting = [tile for tile in offered if tile.epilogue_room >= wanted]
+    return [*fitting, _LARGEST] if 0 < wanted <= 2 and not upcast else fitting
+
+
+def _tile(m: int, n: int, k: int, upcast: bool, held: int = _RESULT_BYTES) -> Tile:
+    # The two vector cores beside a cube each take half of everything.
+    free = 2 * _UB_BYTES - upcast * (m + n) * k * _UPCAST_BYTES
+    # Nothing has been timed on this chip, so a tile costs the bytes that it loads.
+    return Tile(m, n, k, cost=(m + n,), epilogue_room=min(free // (m * n) - held, EPILOGUE_BYTES))
+
+
+def _block_tiles(request: Request, k: int, upcast: bool) -> list[Tile]:
+    """Each step's product passes through UB to be scaled, and the accumulator stays there."""
+    gemm = request.gemm
+    tallest = DECODE_ROWS if request.prologue_rows else 128
+    if gemm.span == 32:  # swizzled scales take as much UB again as the accumulator
+        tallest = min(tallest, 64)
+    shapes = [(m, n) for m, n in _SHAPES if n <= 128 and m <= tallest]
+    if upcast and gemm.span < 128:  # these hold several more tiles of temporaries
+        shapes = [(16, 64), (64, 64)]
+    loops = 2 if request.cut == "k" and gemm.a.grid.layout != "swizzled" else 1
+    return [_tile(m, n, k, upcast, loops * (_RESULT_BYTES + _ACCUMULATOR_BYTES)) for m, n in shapes]

@@ -1,0 +1,109 @@
+"""Chooses the tiles and blocks of a kernel from a chip's tables."""
+
+from dataclasses import replace
+
+from torch_fp8_ascend.backends.request import DECODE_ROWS, Request
+from torch_fp8_ascend.backends.target import Target
+from torch_fp8_ascend.kernels.config import GemmConfig, Multiply, RowConfig, Tile
+from torch_fp8_ascend.scaling.describe import Gemm
+from torch_fp8_ascend.scaling.formats import FP8_DTYPES
+from torch_fp8_ascend.scaling.recipes import Recipe
+from torch_fp8_ascend.scaling.sizes import cdiv
+
+# Split-K costs a second launch, which a shorter K does not pay back.
+_SHORTEST_SPLIT_K = 8192
+_SHORTEST_PART, _SHORTEST_EMULATED_PART = 2048, 1024
+_FEWEST_SPLITS, _MAX_SPLITS = 4, 8  # half of the cores already draw all that memory gives
+_MAX_PARTIAL_MAXIMA = 1024  # every program of a tensorwise cast reads them all
+
+
+def plan_gemm(target: Target, request: Request) -> list[GemmConfig]:
+    """Every way to run a GEMM of concrete sizes, cheapest first."""
+    gemm, multiply = request.gemm, _multiply(target, request)
+    configs = [_config(target, x, multiply, request) for x in target.tiles(request, multiply)]
+    return sorted(configs, key=lambda x: target.cost(x, gemm, _tile_count(x.tile, gemm)))
+
+
+def _multiply(target: Target, request: Request) -> Multiply:
+    gemm = request.gemm
+    same = gemm.a.dtype == gemm.b.dtype
+    if target.fp8 == "emulated":
+        return "emulated"
+    if target.fp8 != "dot" or gemm.a.dtype not in FP8_DTYPES or not (same or target.mixed_dot):
+        return "upcast"
+    # Ascend's dot_scaled reads scales in pairs of bytes, and B in A's format.
+    suits = same and gemm.span == 32 and gemm.k % 64 == 0 and request.memory.scales_k_major
+    return "dot_scaled" if target.scaled_dot and suits and request.cut != "k" else "fp8"
+
+
+def _config(target: Target, tile: Tile, multiply: Multiply, request: Request) -> GemmConfig:
+    gemm, memory = request.gemm, request.memory
+    split_k = _split_k(tile, multiply, gemm, target.cores)
+    if gemm.groups or split_k > 1:
+        tile = replace(tile, balanced=False)
+    if tile.area > target.largest_split_tile:
+        split_k = 1  # it stays unbalanced, or it would rank above the small tiles that are split
+    programs, layouts = target.cores * len(tile.cost), (memory.a_k_major, memory.b_k_major)
+    config = GemmConfig(tile, programs, multiply, *layouts, split_k, memory.long_offsets)
+    return target.refine(config, request, _tile_count(tile, gemm))
+
+
+def _tile_count(tile: Tile, gemm: Gemm) -> int:
+    if gemm.groups is None:
+        return tile.count(gemm.m, gemm.n)
+
+    def ragged(size: int, step: int, count: int) -> int:
+        """The offsets are on the device. A group's last tile is taken to be half full."""
+        busy = min(count, size)
+        return max(busy, cdiv(size, step) + busy // 2)
+
+    count, cut = gemm.groups.count, gemm.groups.cut
+    if cut == "m":
+        return ragged(gemm.m, tile.m, count) * cdiv(gemm.n, tile.n)
+    if cut == "n":
+        return cdiv(gemm.m, tile.m) * ragged(gemm.n, tile.n, count)
+    return count * tile.count(gemm.m, gemm.n)
+
+
+def _split_k(tile: Tile, multiply: Multiply, gemm: Gemm, cores: int) -> int:
+    """For a decode GEMM that has too few tiles to fill the chip."""
+    if gemm.groups or gemm.m > DECODE_ROWS:
+        return 1
+    tiles = tile.count(gemm.m, gemm.n)
+    # Emulating FP8, or scaling each step, is slower than memory, so there every free slot helps.
+    free = cores * len(tile.cost) // tiles
+    if gemm.span and gemm.k >= _SHORTEST_SPLIT_K:
+        return max(1, min(free, gemm.k // _SHORTEST_PART, _MAX_SPLITS))
+    if multiply == "emulated":
+        return max(1, min(free, gemm.k // _SHORTEST_EMULATED_PART, _MAX_SPLITS))
+    idle = cores // tiles
+    if gemm.k < _SHORTEST_SPLIT_K or idle < _FEWEST_SPLITS:
+        return 1
+    return min(idle, gemm.k // _SHORTEST_PART, _MAX_SPLITS)
+
+
+def plan_rows(target: Target, k: int | None, tensorwise: bool, blocks: int = 3) -> RowConfig:
+    """For a kernel that holds `blocks` blocks at once, over rows of `k` or of any length."""
+    unit = target.vector
+    share = 1 << (cdiv(blocks, unit.full_blocks or blocks) - 1).bit_length()
+    width = None if k is None else max(32, 1 << (k - 1).bit_length())  # Ascend moves 32 bytes
+    # A tensorwise cast gains nothing from holding a long row, and programs then fit more to a core.
+    longest = (unit.block if tensorwise else unit.longest_row) // share
+    whole_row = width is not None and width <= longest
+    block_k = width if whole_row and width else longest
+    rows = max(1, unit.block // share // block_k)
+    programs = min(unit.programs, _MAX_PARTIAL_MAXIMA) if tensorwise else unit.programs
+    return RowConfig(rows, block_k, whole_row, programs, target.fp8 == "emulated", tensorwise)
+
+
+def plan_blocks(target: Target, k: int, recipe: Recipe) -> RowConfig:
+    """For a kernel that takes whole blocks of scales, in tiles of any part of a matrix."""
+    unit, emulated = target.vector, target.fp8 == "emulated"
+    if emulated:  # encoding takes a dozen blocks of UB
+        rows, width = (8, 256) if recipe is Recipe.BLOCK_1X32 else (16, 128)
+    elif recipe is Recipe.BLOCK_128X128:
+        rows, width = 128 if unit.block >= 4096 else 16, 128
+    else:
+        width = min(unit.block // 8, 1 << (max(k, 128) - 1).bit_length())
+        rows = unit.block // width
+    return RowConfig(rows, width, True, unit.programs, emulated)

@@ -1,0 +1,74 @@
+"""What a call asks of a chip."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+
+from torch_fp8_ascend.scaling.call import Call
+from torch_fp8_ascend.scaling.describe import Gemm
+from torch_fp8_ascend.scaling.formats import FP8_DTYPES
+
+DECODE_ROWS = 16
+
+
+@dataclass(frozen=True)
+class Memory:
+    """How the operands lie in memory."""
+
+    a_k_major: bool
+    b_k_major: bool
+    aligned: bool  # the address and the stride of both
+    a_computed: bool = False  # A is not in memory at all: the kernel computes it
+    scales_k_major: bool = False  # both operands' block scales are
+    long_offsets: bool = False
+    out_aligned: bool = False
+
+
+@dataclass(frozen=True)
+class Request:
+    """All that decides which kernel a GEMM gets."""
+
+    gemm: Gemm
+    memory: Memory
+    bias: torch.dtype | None = None
+    scale_result: bool = False
+    second_levels: tuple[bool, bool] = (False, False)  # of NVFP4
+    epilogue: bool = False  # more work may be fused after it
+
+    @staticmethod
+    def of(call: Call[torch.Tensor], gemm: Gemm, memory: Memory) -> "Request":
+        return Request(
+            gemm,
+            memory,
+            None if call.bias is None else call.bias.dtype,
+            call.scale_result is not None and gemm.out_dtype in FP8_DTYPES,
+            (len(call.scaling_a.tensors) == 2, len(call.scaling_b.tensors) == 2),
+        )
+
+    @property
+    def cut(self) -> str | None:
+        return self.gemm.groups.cut if self.gemm.groups else None
+
+    @property
+    def prologue_rows(self) -> int:
+        """The rows of A that the kernel computes for itself."""
+        return self.memory.a_computed * (1 if self.gemm.m == 1 else DECODE_ROWS)
+
+
+@dataclass(frozen=True)
+class FusedWork:
+    """The pointwise work that Inductor would fuse after a tile."""
+
+    SIMPLE_OPS: ClassVar = frozenset(
+        {"constant", "index_expr", "load", "output", "store", "to_dtype", "where"}
+        | {"abs", "add", "maximum", "minimum", "mul", "neg", "relu", "square", "sub"}
+        | {"eq", "ge", "gt", "le", "lt", "ne", "logical_and", "logical_not", "logical_or"}
+        | {"bitwise_and", "bitwise_not", "bitwise_or"}
+    )
+
+    ops: Counter[str]
+    tiles: list[torch.dtype]  # the full-size tensors that it loads and stores
+    vectors: list[torch.dtype]  # the rows, columns and scalars that it loads
+    along_rows: bool  # no access is a gather or transposed, and no index needs `//` or `%`

@@ -1,0 +1,1 @@
+"""The work behind the commands `demo`, `doctor`, `stress` and `tune`."""

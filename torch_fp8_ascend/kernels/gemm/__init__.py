@@ -1,0 +1,1 @@
+"""The GEMM in parts: schedulers, one tile driver, main loops and epilogues."""

@@ -1,0 +1,1 @@
+"""Kernels that convert into and out of FP8."""

@@ -1,0 +1,228 @@
+"""Every patch of a private API, each with the upstream change that would make it needless.
+
+Only `backends/interpreter/exact.py` lies apart, since the NPU double loads it without the package.
+Inductor takes seconds to import, so each patch imports what it needs.
+"""
+
+import contextlib
+import functools
+import sys
+import warnings
+from collections.abc import Callable, Container, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch._subclasses import fake_impls
+
+from _torch_fp8_ascend_startup import after_import
+
+Hook = Callable[..., Any]
+_NPU_LOWERING = "torch_npu._inductor.lowering"
+_NPU_SCHEDULING = "torch_npu._inductor.codegen.npu_combined_scheduling"
+
+
+@contextlib.contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    stock = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, stock)
+
+
+def _wrapped(owner: object, name: str, hook: Hook) -> contextlib.AbstractContextManager[None]:
+    """`hook` takes the stock function, and then its arguments."""
+    stock = getattr(owner, name)
+    return replaced(owner, name, functools.wraps(stock)(lambda *a, **k: hook(stock, *a, **k)))
+
+
+def add_fake_rule(ops: Container[OpOverload], rule: Hook) -> None:
+    """Upstream: let a `register_fake` rule return NotImplemented, to reach the Meta kernel."""
+    fake_impls.op_implementations_checks.insert(0, (ops.__contains__, rule))
+
+
+_in_inductor = contextlib.ExitStack()  # it holds the hooks for as long as the process lives
+
+
+def hook_into_inductor(
+    lowerings: Mapping[OpOverload, Hook],
+    fusion_pass: Any,
+    cache_key: Any,
+    can_fuse: Hook,
+    compile_graph: Hook,
+    compile_kernel: Hook,
+) -> None:
+    """Installs every hook, or raises and leaves none."""
+    from torch._inductor import compile_fx
+    from torch._inductor.async_compile import AsyncCompile
+    from torch._inductor.codegen.common import custom_backend_passes
+    from torch._inductor.fx_passes import post_grad
+    from torch._inductor.scheduler import Scheduler
+
+    _mend_torch_npu()
+    with contextlib.ExitStack() as undo:
+        # Inductor hashes every entry here, and runs only those named after a device.
+        # Upstream: a registry of extensions' cache keys.
+        custom_backend_passes["torch_fp8_ascend"] = cache_key
+        undo.callback(custom_backend_passes.pop, "torch_fp8_ascend")
+        # Users and torch_npu both assign the custom-pass options. Upstream: make those lists.
+        post_grad.pass_patterns.append(fusion_pass)
+        undo.callback(post_grad.pass_patterns.remove, fusion_pass)
+        # Upstream: let a template decline an epilogue.
+        undo.enter_context(_wrapped(Scheduler, "can_fuse", can_fuse))
+        # Upstream: when a template fails to compile, unfuse its epilogue or take the next choice.
+        undo.enter_context(_wrapped(compile_fx, "fx_codegen_and_compile", compile_graph))
+        undo.enter_context(_wrapped(AsyncCompile, "triton", compile_kernel))
+        _register_lowerings(lowerings)
+        _in_inductor.push(undo.pop_all())
+
+
+def _register_lowerings(ours: Mapping[OpOverload, Hook]) -> None:
+    """One that gives None leaves its call to the stock one.
+
+    Upstream: torch_npu should not overwrite a registered lowering with a fallback.
+    """
+    from torch._inductor import lowering
+
+    def first_of(own: Hook, stock: Hook, *args: Any, **kwargs: Any) -> Any:
+        out = own(*args, **kwargs)
+        return stock(*args, **kwargs) if out is None else out
+
+    def wrap_stock() -> None:
+        for op, own in ours.items():
+            fallback = lowering.fallback_handler(op, add_to_fallback_set=False)
+            stock = lowering.lowerings.get(op, fallback)
+            lowering.lowerings[op] = functools.partial(first_of, own, stock)
+
+    if hasattr(lowering, "user_lowerings"):  # the one table that torch_npu leaves alone
+        lowering.user_lowerings.update(ours)
+    else:  # torch 2.11, whose Dynamo does not know v2 either
+        torch._dynamo.allow_in_graph([torch._scaled_mm_v2, torch._scaled_grouped_mm_v2])
+        wrap_stock()
+        after_import("torch_npu._inductor", wrap_stock)
+
+
+@functools.cache
+def template_class(triton_meta: str = "") -> Any:
+    """Based on PyTorch's class on every device: torch_npu's subclass emits a fused store twice.
+
+    `triton_meta` holds further entries of that dictionary, as source text.
+    """
+    import sympy
+    from torch._inductor.codegen.triton import texpr
+    from torch._inductor.select_algorithm import TritonTemplate, TritonTemplateKernel
+    from torch.utils._sympy.symbol import SymT, symbol_is_type
+
+    sizes = SymT.SIZE, SymT.PRECOMPUTED_SIZE, SymT.UNBACKED_INT
+
+    class Kernel(TritonTemplateKernel):
+        def gen_common_triton_imports(self) -> str:  # type: ignore[override]
+            """On Ascend the stock `libdevice` is empty. Upstream: take imports from the device."""
+            if self.output_node.get_device().type != "npu":
+                return super().gen_common_triton_imports()
+            from torch_npu._inductor.codegen.triton import NPUTritonKernel
+
+            return NPUTritonKernel.gen_common_triton_imports()
+
+        def jit_lines(self) -> str:
+            """Upstream: let a template add its chip's options to `triton_meta`."""
+            return super().jit_lines().replace("triton_meta={", "triton_meta={" + triton_meta, 1)
+
+        def set_subgraph_body(self, body_name: str) -> Any:
+            """Upstream: write a derived index anew for each `store_output` of a kernel."""
+            for tree in self.range_trees:
+                tree.cache_clear()
+            return super().set_subgraph_body(body_name)
+
+        def size(self, name: str | None, index: int) -> str:
+            """Upstream: let a template read the sizes that its grid is made from."""
+            if name == "grid":
+                return texpr(self.rename_indexing(sympy.sympify(self.call_sizes[index])))
+            return super().size(name, index)
+
+        def load(self, name: str, index: sympy.Expr) -> Any:
+            """Triton-Ascend aborts on a tile with a stride of 0. Upstream: load it as a vector."""
+            whole_tile: Any = self.template_mask, self.template_out_shape
+            axes = tuple(s.name for s in index.free_symbols if not symbol_is_type(s, sizes))
+            if axes in (("idx_m",), ("idx_n",)):
+                height, width = whole_tile[1]
+                row: Any = "(idx_n < N)", ("1", width)
+                column: Any = "(idx_m < M)", (height, "1")
+                self.template_mask, self.template_out_shape = column if axes == ("idx_m",) else row
+            try:
+                return super().load(name, index)
+            finally:
+                self.template_mask, self.template_out_shape = whole_tile
+
+    return type("Template", (TritonTemplate,), {"kernel_type": Kernel})
+
+
+def output_code_unsaved() -> contextlib.AbstractContextManager[None]:
+    """A listener wants its own graph's code, not a self-check's. Upstream: make it thread-local."""
+    from torch._inductor.graph import GraphLowering
+
+    return replaced(GraphLowering, "save_output_code", None)
+
+
+@contextlib.contextmanager
+def inductor_on(device: torch.device | str) -> Iterator[None]:
+    """Within this, `torch.compile` generates Triton and uses our templates, on the CPU too.
+
+    Upstream: give Triton's interpreter a backend hash, which now needs a driver.
+    """
+    from torch._inductor import config
+    from torch.utils import _triton
+
+    with contextlib.ExitStack() as stack:
+        if torch.device(device).type == "cpu":
+            stack.enter_context(config.patch(cpu_backend="triton"))
+            stack.enter_context(
+                replaced(_triton, "triton_hash_with_backend", lambda: "interpreter")
+            )
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", "Could not find an active CPU backend")
+        yield
+
+
+@contextlib.contextmanager
+def allocating_with(empty_strided: Hook, device: torch.device) -> Iterator[None]:
+    """For the graphs compiled so far. Upstream: let a dispatch mode see a graph's allocations."""
+    with contextlib.ExitStack() as stack:
+        for module, graph in sys.modules.copy().items():
+            if module.startswith("torch._inductor.runtime.compile_tasks."):
+                for name in {"empty_strided", f"empty_strided_{device.type}"} & vars(graph).keys():
+                    stack.enter_context(replaced(graph, name, empty_strided))
+        yield
+
+
+def _mend_torch_npu() -> None:
+    """Hardly any model compiles on torch_npu 2.14.0. Upstream: follow two changes in Inductor."""
+    if torch.__version__.startswith("2.14."):
+        after_import(_NPU_LOWERING, _accept_strict_sum)
+        after_import(_NPU_SCHEDULING, _skip_cuda_epilogues)
+
+
+def _accept_strict_sum() -> None:
+    """Every sum passes this option, which is off by default. torch_npu's function lacks it."""
+    from torch._inductor import lowering
+
+    module: Any = sys.modules[_NPU_LOWERING]
+    stock = module.make_reduction
+
+    def make_reduction(*args: Any, **options: Any) -> Any:
+        if not options.get("strict_sum"):
+            options.pop("strict_sum", None)
+        return stock(*args, **options)
+
+    module.make_reduction = make_reduction
+    if lowering.make_reduction is stock:
+        lowering.make_reduction = make_reduction
+
+
+def _skip_cuda_epilogues() -> None:
+    """The method that it inherits reads a member that only CUDA has, whenever a template fuses."""
+    scheduling = sys.modules[_NPU_SCHEDULING].NPUCombinedScheduling
+    if "can_fuse_reduction_epilogue" not in vars(scheduling):
+        scheduling.can_fuse_reduction_epilogue = lambda *_: False

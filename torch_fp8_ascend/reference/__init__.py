@@ -1,0 +1,1 @@
+"""The GEMM and the quantiser in plain torch ops: the last path."""
