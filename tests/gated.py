@@ -22,7 +22,7 @@ def gate_and_quantize(acc, acc2, scale_result, out, out2, stride_out, m0, n0, M,
                       BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, LIMIT: tl.constexpr):
     """relu(gate) * up in FP8, with a scale for each row of the tile."""
     m, n = m0 + tl.arange(0, BLOCK_M), n0 + tl.arange(0, BLOCK_N)
-    hidden = tl.maximum(acc, 0.0) * acc2
+    hidden = tl.where(n[None, :] < N, tl.maximum(acc, 0.0) * acc2, 0.0)
     scale = scale_for(tl.max(magnitude_bits(hidden), 1), LIMIT=LIMIT)
     tl.store(out2 + n0 // BLOCK_N * stride_out + m, scale, m < M)
     data = downcast(tl.div_rn(hidden, scale[:, None]), out, LIMIT=LIMIT)

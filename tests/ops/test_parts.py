@@ -39,10 +39,8 @@ def test_a_second_accumulator_a_reduction_and_a_further_output(name):
     error = left.error * abs(right.value) + right.error * (abs(left.value) + left.error)
     starts = range(0, SIZE[1], width)
     amax, slack = (np.maximum.reduceat(x, starts, 1) for x in (abs(exact), error))
-    assert (
-        len(kernels) == 1
-        and (abs(values(scales).T * 448 - amax) <= slack + 2**-21 * amax + 2**-116).all()
-    )
+    assert len(kernels) == 1
+    assert (abs(values(scales).T * 448 - amax) <= slack + 2**-21 * amax + 2**-116).all()
     each = values(scales).T.repeat(width, 1)[:, : SIZE[1]]
     rounding = np.maximum(2**-4 * (abs(exact) + error), 2**-10 * each) * (1 + 2**-20)
     assert (abs(values(data) * each - exact) <= error + rounding).all()

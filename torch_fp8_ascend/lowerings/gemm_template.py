@@ -109,7 +109,6 @@ def _product(
         head.append(f"{name} = tl.cast({stride}, INDEX_DTYPE)")
         arguments[name] = name
     lines, arguments = builder.template_arguments(arguments)
-    parts = builder.parts() | {"EPILOGUE": _epilogue(layout, is_partial=config.split_k > 1)}
     computed: dict[str, Any] = {}
     if isinstance(sources.a, Expr):
         lines.append(_compute_a(choice, sources, names, computed))
@@ -120,7 +119,7 @@ def _product(
     # The driver asks only whether these exist: the parts find their own inputs.
     exist = {"SCALE_A": "scale_a", "SCALE_B": "scale_b", "BLOCK_SCALE_A": "blocks_a"}
     arguments |= {name: "True" for slot, name in exist.items() if slot in computed}
-    parts |= computed
+    parts = builder.parts(EPILOGUE=_epilogue(layout, is_partial=config.split_k > 1), **computed)
     return generate(
         *("gemm", _grid, choice, config, sources.b.get_size()[1]),
         inputs | {names[leaf]: tensor for leaf, tensor in sources.leaves.items()},
@@ -128,8 +127,11 @@ def _product(
         [builder.scheduler(), *library(choice.work.target)],
         parts,
         layout=layout,
-        **{"BLOCK_M": tile.m, "BLOCK_N": tile.n, "BLOCK_K": tile.k},
-        **{"SPLIT_K": config.split_k, "BALANCED": tile.balanced},
+        BLOCK_M=tile.m,
+        BLOCK_N=tile.n,
+        SPLIT_K=config.split_k,
+        BALANCED=tile.balanced,
+        BLOCK_K=tile.k,
     )
 
 

@@ -58,6 +58,7 @@ def probe_for(target: Target, request: Request, path: Path) -> Gemms:
     short = 64 if whole_pairs else 16 if memory.aligned or gemm.k % 16 == 0 else 22
     k = steps * tile.k - (short if gemm.k % tile.k else 0)
     form: Any = "weight-only" if gemm.a.dtype.itemsize > 1 else "mm"
+    form = (request.cut or "stack") if gemm.groups else form
     ends: tuple[int, ...] = ()
     if request.cut == "k":  # one ragged step, none, a few whole ones, and many with ragged ends
         first = tile.k - 6
@@ -69,7 +70,7 @@ def probe_for(target: Target, request: Request, path: Path) -> Gemms:
         *(m, n, k),
         recipes=(gemm.a.recipe.value, gemm.b.recipe.value),
         layouts=(gemm.a.grid.layout, gemm.b.grid.layout),
-        form=(request.cut or "stack") if gemm.groups else form,
+        form=form,
         v2=not request.scale_result,
         dtypes=(gemm.a.dtype, gemm.b.dtype),
         out=gemm.out_dtype,

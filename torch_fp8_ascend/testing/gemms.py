@@ -108,7 +108,7 @@ class Gemms:
 
     def _layer(self, x: torch.Tensor, b: torch.Tensor, *rest: Any) -> torch.Tensor:
         a, scale_a = torch.ops.fp8_ascend.quantize(x, self.recipes[0], self.dtypes[0])
-        out = torch._scaled_mm(a, b, scale_a, *rest, self.out)
+        out = aten._scaled_mm.default(a, b, scale_a, *rest, self.out)
         return out.relu() if self.form == "layer" else out
 
     def _ends(self, size: dict[str, int], rng: random.Random) -> list[int]:

@@ -175,12 +175,12 @@ def scaled_mm_v2(a: Any, b: Any, *rest: Any, **named: Any) -> Expected:
     scales, (bias, out_dtype, dims, fast) = _read_v2(rest, ("bias", *_LAST_OF_V2), named)
     k_dim_a, k_dim_b = dims or (1, 0)
     a, b = a.movedim(k_dim_a, 1), b.movedim(k_dim_b, 0)
-    return scaled_mm(a, b, *scales, bias, None, out_dtype, fast)
+    return scaled_mm(a, b, scales[0], scales[1], bias, None, out_dtype, fast)
 
 
 def grouped_mm_v2(a: Any, b: Any, *rest: Any, **named: Any) -> Expected:
     scales, (offs, bias, out_dtype, _, fast) = _read_v2(rest, ("offs", "bias", *_LAST_OF_V2), named)
-    return grouped_mm(a, b, *scales, offs, bias, None, out_dtype, fast)
+    return grouped_mm(a, b, scales[0], scales[1], offs, bias, None, out_dtype, fast)
 
 
 _LAST_OF_V2 = "out_dtype", "contraction_dim", "use_fast_accum"

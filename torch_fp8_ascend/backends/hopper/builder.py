@@ -10,6 +10,7 @@ from torch_fp8_ascend.backends.hopper.tiles import PROMOTE_EVERY, HopperConfig, 
 from torch_fp8_ascend.backends.request import DECODE_ROWS
 from torch_fp8_ascend.kernels.assembly import Function
 from torch_fp8_ascend.kernels.gemm.builder import Fusion, GemmBuilder
+from torch_fp8_ascend.kernels.gemm.dots import upcast_dot
 from torch_fp8_ascend.kernels.gemm.mainloops import block_loop, plain_loop
 from torch_fp8_ascend.kernels.launch import Launch
 from torch_fp8_ascend.scaling.inputs import Inputs
@@ -22,7 +23,7 @@ class HopperBuilder(GemmBuilder):
     def scheduler(self) -> Function:
         return super().scheduler() if self.gemm.groups else scheduler.scaled_mm_kernel
 
-    def parts(self) -> dict[str, Function]:
+    def parts(self, **own: Function) -> dict[str, Function]:
         parts, tile, span = super().parts(), self.tile, self.gemm.span
         parts["ENTRY"] = ptx.pdl_entry(tile.m <= DECODE_ROWS)
         parts["MAIN_LOOP"] = {
@@ -37,14 +38,11 @@ class HopperBuilder(GemmBuilder):
             parts["INNER_LOOP"] = block_loop if span else plain_loop
         if self.config.promote and tile.loop != "deferred":
             parts["DOT"] = dots.promoting_dot
-        if tile.swap and self.config.multiply == "fp8":
-            parts |= {"DOT": dots.swapped_dot, "INNER_DOT": parts["DOT"]}
-        elif tile.swap:
-            parts["DOT"] = dots.swapped_upcast_dot
         if tile.tma_load:
             parts |= dict.fromkeys(("LOAD_A", "LOAD_B"), tma.load_by_tma)
             parts |= dict.fromkeys(("SEEK_A", "SEEK_B"), tma.seek_row)
-        return parts | ({"EPILOGUE": tma.store_by_tma} if tile.tma_store else {})
+        parts |= ({"EPILOGUE": tma.store_by_tma} if tile.tma_store else {}) | own
+        return _swapped(parts) if tile.swap else parts
 
     def constants(self) -> dict[str, Any]:
         constants, tail = super().constants(), self.config.tail or self.tile
@@ -102,3 +100,12 @@ class HopperBuilder(GemmBuilder):
 
     def _rows_at_a_time(self) -> int:
         return self.tile.m // 2 if "halves" in self.tile.loop else self.tile.m
+
+
+def _swapped(parts: dict[str, Function]) -> dict[str, Function]:
+    return parts | {
+        **{f"{x}_{a}": parts[f"{x}_{b}"] for x in ("LOAD", "BLOCK_SCALE") for a, b in ("AB", "BA")},
+        **{"MAIN_LOOP": mainloops.swapped_loop, "INNER_LOOP": parts["MAIN_LOOP"]},
+        **{"RESCALE": dots.swapped_rescale, "INNER_RESCALE": parts["RESCALE"]},
+        "DOT": dots.swapped_upcast_dot if parts["DOT"] is upcast_dot else parts["DOT"],
+    }

@@ -1,4 +1,4 @@
-"""Dots that promote wgmma's narrow accumulator to fp32, and that compute the transposed tile."""
+"""A dot that promotes wgmma's narrow accumulator to fp32, and parts for swapped operands."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import triton.language as tl
 
 from torch_fp8_ascend.kernels.gemm.dots import upcast
 
-INNER_DOT: Any = None  # a slot
+INNER_RESCALE: Any = None  # a slot
 
 
 @triton.jit
@@ -21,11 +21,11 @@ def promoting_dot(acc: tl.tensor, x: tl.tensor, w: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def swapped_dot(acc: tl.tensor, x: tl.tensor, w: tl.tensor) -> tl.tensor:
-    return tl.trans(INNER_DOT(tl.trans(acc), w, x))
+def swapped_upcast_dot(acc: tl.tensor, w: tl.tensor, x: tl.tensor) -> tl.tensor:
+    left, right = upcast(x, w)
+    return tl.dot(right, tl.trans(left), acc)
 
 
 @triton.jit
-def swapped_upcast_dot(acc: tl.tensor, x: tl.tensor, w: tl.tensor) -> tl.tensor:
-    left, right = upcast(x, w)
-    return tl.trans(tl.dot(right, tl.trans(left), tl.trans(acc)))
+def swapped_rescale(product: tl.tensor, scale_b: tl.tensor, scale_a: tl.tensor) -> tl.tensor:
+    return INNER_RESCALE(product, scale_a, scale_b)

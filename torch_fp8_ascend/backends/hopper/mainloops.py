@@ -156,6 +156,21 @@ def segmented_loop(
 
 
 @triton.jit
+def swapped_loop(
+    a: tl.tensor, b: tl.tensor, stride_a: tl.tensor, stride_b: tl.tensor, m0: tl.tensor,
+    n0: tl.tensor, M: tl.tensor, N: tl.tensor, k_start: tl.tensor, k_stop: tl.tensor,
+    blocks_a: tl.tensor, row_stride_a: tl.tensor, k_stride_a: tl.tensor,
+    blocks_b: tl.tensor, row_stride_b: tl.tensor, k_stride_b: tl.tensor,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
+) -> tl.tensor:
+    """B @ A.T, transposed once at the end. The slots of A and B must be exchanged too."""
+    swapped = INNER_LOOP(b, a, stride_b, stride_a, n0, m0, N, M, k_start, k_stop,
+                         blocks_b, row_stride_b, k_stride_b, blocks_a, row_stride_a, k_stride_a,
+                         BLOCK_M=BLOCK_N, BLOCK_N=BLOCK_M, BLOCK_K=BLOCK_K, STAGES=STAGES)
+    return tl.trans(swapped)
+
+
+@triton.jit
 def _scales_a(
     scales: tl.tensor, row_stride: tl.tensor, k_stride: tl.tensor, m0: tl.tensor, M: tl.tensor,
     k: tl.tensor, ROWS: tl.constexpr,

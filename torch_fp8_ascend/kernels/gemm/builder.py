@@ -53,7 +53,8 @@ class GemmBuilder:
     def scheduler(self) -> Function:
         return grouped_mm_kernel if self.gemm.groups else dense.scaled_mm_kernel
 
-    def parts(self) -> dict[str, Function]:
+    def parts(self, **own: Function) -> dict[str, Function]:
+        """By their slots. The caller's `own` take the place of the usual ones."""
         gemm, config = self.gemm, self.config
         dot = dots.fp8_dot if config.multiply == "fp8" else dots.upcast_dot
         by_e8m0 = rescaling.by_e8m0_upcast if config.multiply == "upcast" else rescaling.by_e8m0
@@ -75,7 +76,7 @@ class GemmBuilder:
                 f"SCALE_{side}": scales.load_row_scales if by_row else scales.load_tensor_scale,
                 f"BLOCK_SCALE_{side}": self._block_scale(operand, "mn"[side == "B"]),
             }
-        return parts
+        return parts | own
 
     def constants(self) -> dict[str, Any]:
         gemm, tile = self.gemm, self.tile
@@ -102,7 +103,7 @@ class GemmBuilder:
     ) -> list[Launch]:
         """`out` is row-major, and contiguous if the GEMM is grouped."""
         gemm, config, tile = self.gemm, self.config, self.tile
-        parts = self.parts() | ({"EPILOGUE": fusion.epilogue} if fusion else {})
+        parts = self.parts(EPILOGUE=fusion.epilogue) if fusion else self.parts()
         kernel, out = assemble(self.scheduler(), **parts), self._stored(out)
         most = config.max_programs if gemm.groups else tile.most_programs(gemm.m, gemm.n)
         grid = min(config.max_programs, most), config.split_k, 1

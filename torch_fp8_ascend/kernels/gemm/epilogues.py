@@ -1,7 +1,7 @@
 """Each takes a tile's accumulator, scaled and with its bias, and writes the outputs.
 
 `acc2` is the same for a second weight, and `out2` is a further output. Both may be None. An
-epilogue may reduce along N, over its tile's columns.
+epilogue may reduce along N, over its tile's columns. Past M and N, a tile may hold anything.
 """
 
 import triton

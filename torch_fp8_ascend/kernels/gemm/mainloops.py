@@ -51,10 +51,12 @@ def block_loop(
     for k0 in tl.range(k_start, k_stop, BLOCK_K, num_stages=STAGES):
         block = k0 // BLOCK_K
         w = LOAD_B(b, stride_b, n0, k0, N, k_stop, ROWS=BLOCK_N, COLUMNS=BLOCK_K)
-        scale_w = BLOCK_SCALE_B(blocks_b, row_stride_b, k_stride_b, n0, N, block, ROWS=BLOCK_N)
-        scale_w = along(scale_w, AXIS=1)
+        scale_w = None  # a 16-bit operand has none
+        if blocks_b is not None:
+            scale_w = BLOCK_SCALE_B(blocks_b, row_stride_b, k_stride_b, n0, N, block, ROWS=BLOCK_N)
+            scale_w = along(scale_w, AXIS=1)
         x = LOAD_A(a, stride_a, m0, k0, M, k_stop, ROWS=BLOCK_M, COLUMNS=BLOCK_K)
-        scale_x = None  # a weight-only GEMM has none
+        scale_x = None
         if blocks_a is not None:
             scale_x = BLOCK_SCALE_A(blocks_a, row_stride_a, k_stride_a, m0, M, block, ROWS=BLOCK_M)
             scale_x = along(scale_x, AXIS=0)

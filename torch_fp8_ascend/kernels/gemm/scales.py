@@ -90,4 +90,7 @@ def along(scales: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
         scales = scales.to(tl.int32)
     if len(scales.shape) == 1:
         scales = tl.expand_dims(scales, 1 - AXIS)
+    elif len(scales.shape) == 2:  # computed in a template, as a row or a column
+        if scales.shape[1 - AXIS] > 1:
+            scales = tl.trans(scales)
     return scales
