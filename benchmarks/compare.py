@@ -57,14 +57,14 @@ def compile_ahead(sides: list[Side], rows: list[str], caches: str, workers: int)
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--base", type=Path, help="another checkout")
+    parser.add_argument("--base", type=Path, nargs="*", default=[], help="other checkouts")
     parser.add_argument("--without", nargs="*", choices=hopper_tricks.ROWS, default=[])
     parser.add_argument("--rows", default="", help="a pattern for the rows to time")
     parser.add_argument("--workers", type=int, default=os.cpu_count(), help="to compile with")
     parser.add_argument("--csv", type=Path, default=Path("compare.csv"))
     options = parser.parse_args()
     sides = [Side("ours", ROOT, options.rows)]
-    sides += [Side("base", options.base.resolve(), options.rows)] if options.base else []
+    sides += [Side(x.name, x.resolve(), options.rows) for x in options.base]
     for trick in options.without:
         rows = f"(?=.*(?:{options.rows}))(?:.*(?:{hopper_tricks.ROWS[trick]}))"
         sides.append(Side(f"no {trick}", ROOT, rows, (trick,)))
@@ -78,8 +78,10 @@ def main() -> None:
             if len(running := [side for side in sides if re.search(side.rows, row)]) < 2:
                 continue
             ask([processes[side] for side in running], number)
-            rounds = [[ask([processes[side]])[0] for side in running] for _ in range(ROUNDS)]
-            ours, *others = map(statistics.median, zip(*rounds, strict=True))
+            # The host's time only ever gains from what else the machine does.
+            count, summary = (4 * ROUNDS, min) if row == rival.HOST else (ROUNDS, statistics.median)
+            rounds = [[ask([processes[side]])[0] for side in running] for _ in range(count)]
+            ours, *others = map(summary, zip(*rounds, strict=True))
             for side, time in zip(running[1:], others, strict=True):
                 ratios[side.name, row].append(time / ours)
                 table.writerow((row, arguments, side.name, f"{ours:.2f}", f"{time:.2f}"))

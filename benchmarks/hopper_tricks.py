@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from torch_fp8_ascend.backends.hopper import builder, mainloops, target
+from torch_fp8_ascend.backends.hopper import builder, launcher, mainloops, target
 from torch_fp8_ascend.backends.target import Target
 
 # Each trick, and a pattern for the rows that it is meant for.
@@ -51,6 +51,7 @@ def switch_off(trick: str) -> None:
         hopper.template_entry = Target.template_entry
     elif trick == "segmented":
         mainloops.segmented_loop = builder.plain_loop
+    elif trick == "launcher":
+        launcher.DirectReplay = launcher._DescriptorReplay
     else:
-        method = {"division": "division", "launcher": "replay"}[trick]
-        setattr(hopper, method, getattr(Target, method))
+        hopper.division = Target.division

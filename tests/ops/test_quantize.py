@@ -73,7 +73,7 @@ def test_zeros_get_a_finite_scale_and_nan_stays_visible(k):
 
 
 @each_recipe
-@pytest.mark.parametrize("shape", [(130, 70), (1, 40), (4200, 3), (0, 5)])
+@pytest.mark.parametrize("shape", [(130, 70), (20, 48), (48, 20), (1, 40), (4200, 3), (0, 5)])
 def test_with_transpose(recipe, shape):
     x = randn(*shape, dtype=BF16)
     with launches() as kernels:

@@ -33,7 +33,7 @@ def unrounded(gemm: Gemm, inputs: Inputs) -> torch.Tensor:
             target += _product(x, w, gemm.span)
         if inputs.bias is not None and gemm.n:
             target += _own(inputs.bias, gemm.n, group)[n]
-        padded_start += round_up(stop - start, 128)
+        padded_start += round_up(stop - start, 4 * gemm.span if cut == "k" and gemm.span else 128)
     return out if inputs.scale_result is None else out * inputs.scale_result.reshape(())
 
 

@@ -95,7 +95,7 @@ def resolve_out_dtype(call: Call[torch.Tensor], out: torch.Tensor | None) -> tor
 def _contraction_dims(call: Call[torch.Tensor]) -> tuple[int, int]:
     """Counted within each matrix, though a call counts a stack's first dimension too."""
     dims, ranks = tuple(call.contraction_dim), (call.a.dim(), call.b.dim())
-    if not dims or (call.grouped and dims == (1,)):  # the second is torch_npu's spelling
+    if not dims or (call.grouped and dims in ((1,), (ranks[0] - 1,), (-1,))):  # as torch_npu has it
         return 1, 0
     within = [dim if dim < 0 else dim - rank for dim, rank in zip(dims, ranks, strict=False)]
     if len(dims) != 2 or any(dim not in (-2, -1) for dim in within):

@@ -49,7 +49,7 @@ def read_grids(
                 for offered, scale in zip(_row(a, b, pairing), scales, strict=True)
             ]
             if all(fitting):
-                return _checked(a, list(map(_only_meaning, "ab", fitting, scales)))
+                return _checked(a, fp4, list(map(_only_meaning, "ab", fitting, scales)))
     raise ScaledMMError(_no_fit(a, b, pairings, every, scales))
 
 
@@ -80,8 +80,11 @@ def _read_label(side: str, scaling: Scaling[torch.Tensor]) -> Recipe | None:
     return recipes[0]
 
 
-def _checked(side: Side, grids: list[Grid]) -> list[Grid]:
-    if side.cut == "k" and sum(grid.layout == "swizzled" for grid in grids) == 1:
+def _checked(side: Side, fp4: bool, grids: list[Grid]) -> list[Grid]:
+    swizzled = sum(grid.layout == "swizzled" for grid in grids)
+    if side.cut == "k" and fp4 and swizzled < 2:
+        raise ScaledMMError("grouped along K, FP4 operands need swizzled scales, as CUDA's do")
+    if side.cut == "k" and swizzled == 1:
         raise ScaledMMError(
             "grouped along K, both scales must be swizzled or neither: "
             "swizzled blocks start afresh with each group, and others do not"

@@ -69,7 +69,7 @@ def kinds() -> list[_Kind]:
             functools.partial(_gemms, scheme, form)
             for scheme in _SCHEMES
             for form in forms
-            if not (scheme.fp4 and form == "k")
+            if not (scheme.fp4 and form == "k") or scheme.layout == "swizzled"
         ),
         *(functools.partial(_gemms, x, "gemv") for x in _WHOLE_K),
         *(functools.partial(_conversions, *kind) for kind in conversions.KINDS),

@@ -91,8 +91,8 @@ class GemmBuilder:
         }
         if not gemm.groups:
             return constants | {"SPLIT_K": self.config.split_k, "BALANCED": tile.balanced}
-        padded_to = 4 * gemm.span // self.packing if self.cut == "k" and gemm.span else 128
-        return constants | {"CUT": self.cut, "SWIZZLED": self._swizzled(), "PADDED_TO": padded_to}
+        constants |= {"CUT": self.cut, "SWIZZLED": self._swizzled(), "PACKING": self.packing}
+        return constants | {"PADDED_TO": 4 * gemm.span if self.cut == "k" and gemm.span else 128}
 
     def template_arguments(self, given: dict[str, str]) -> tuple[list[str], dict[str, str]]:
         """Lines for the top of a template, and the scheduler's arguments as source text."""

@@ -18,20 +18,21 @@ def compute_tile(
     scale_result: tl.tensor, out: tl.tensor, out2: tl.tensor, stride_out: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
     LIMIT: tl.constexpr, LONG_OFFSETS: tl.constexpr,
-    has_bias: tl.tensor = None, poison: tl.tensor = None,
+    is_summed: tl.tensor = None, has_bias: tl.tensor = None, poison: tl.tensor = None,
 ) -> None:
     """The tile at (m0, n0), which ends at M and N at the latest.
 
     A second weight, `b2`, lies as `b` does and gives a second accumulator. A scheduler can take
-    the bias from one tile with `has_bias`, or make the tile NaN with `poison`.
+    the scales or the bias from one tile, or make the tile NaN with `poison`.
     """
     if LONG_OFFSETS:
         stride_a, stride_b = tl.cast(stride_a, tl.int64), tl.cast(stride_b, tl.int64)
         row_stride_a, k_stride_a = tl.cast(row_stride_a, tl.int64), tl.cast(k_stride_a, tl.int64)
         row_stride_b, k_stride_b = tl.cast(row_stride_b, tl.int64), tl.cast(k_stride_b, tl.int64)
         stride_out = tl.cast(stride_out, tl.int64)
-    # An empty sum ignores its scales, which may be infinite. A limit of 0 loads them as 1.
-    rows, columns = tl.where(k_start < k_stop, M, 0), tl.where(k_start < k_stop, N, 0)
+    rows, columns = M, N
+    if is_summed is not None:  # an empty sum's scales may be infinite. A limit of 0 loads them as 1
+        rows, columns = tl.where(is_summed, M, 0), tl.where(is_summed, N, 0)
     biased = N if has_bias is None else tl.where(has_bias, N, 0)
     first = MAIN_LOOP(a, b, stride_a, stride_b, m0, n0, M, N, k_start, k_stop,
                       blocks_a, row_stride_a, k_stride_a, blocks_b, row_stride_b, k_stride_b,

@@ -23,14 +23,14 @@ def grouped_mm_kernel(
     step_b: tl.tensor, step_scale_b: tl.tensor, step_blocks_b: tl.tensor, step_bias: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
     LIMIT: tl.constexpr, LONG_OFFSETS: tl.constexpr, GROUP_M: tl.constexpr,
-    CUT: tl.constexpr, SWIZZLED: tl.constexpr, PADDED_TO: tl.constexpr,
+    CUT: tl.constexpr, SWIZZLED: tl.constexpr, PADDED_TO: tl.constexpr, PACKING: tl.constexpr,
 ) -> None:
     """`offs` divides the dimension CUT. Each `step_` leads from one group's tensor to the next.
 
     SWIZZLED says that the scales along CUT are swizzled, each group's alone and padded to
-    PADDED_TO. `size_a` and `size_b` are their sizes.
+    PADDED_TO. `size_a` and `size_b` are their sizes. Offsets count PACKING elements for each of K.
     """
-    length = M if CUT == "m" else N if CUT == "n" else K
+    length = M if CUT == "m" else N if CUT == "n" else K * PACKING
     programs, turn, start, padded = tl.num_programs(0), tl.program_id(0), 0, 0
     # One more pass fills the rows or columns past the last offset with zeros.
     for index in range(groups + (1 if (CUT == "m") or (CUT == "n") else 0)):
@@ -44,7 +44,7 @@ def grouped_mm_kernel(
         elif CUT == "n":
             n_start, n_stop = start, stop
         elif SWIZZLED:  # its blocks start afresh with each group, so the operands move along K
-            k_stop, steps = stop - start, tl.cast(start, tl.int64)
+            k_stop, steps = tl.cdiv(stop - start, PACKING), tl.cast(start // PACKING, tl.int64)
         elif CUT == "k":
             k_start, k_stop = start, stop
         rows, columns, own = m_stop - m_start, n_stop - n_start, tl.cdiv(stop - start, PADDED_TO)
@@ -57,10 +57,11 @@ def grouped_mm_kernel(
             at_a, at_b, poison = group * step_blocks_a, group * step_blocks_b, None
             own_stride_a, own_stride_b = row_stride_a, row_stride_b
             if SWIZZLED:
-                exist = True
+                exist = (start | stop) % PACKING == 0 if CUT == "k" else True  # or it splits a byte
                 if CUT != "n":
-                    at_a, own_stride_a, exist = _find_swizzled(
+                    at_a, own_stride_a, exist_a = _find_swizzled(
                         padded, own, size_a, M, m0, m_start, row_stride_a, ALONG_K=CUT == "k")
+                    exist &= exist_a
                 if CUT != "m":
                     at_b, own_stride_b, exist_b = _find_swizzled(
                         padded, own, size_b, N, n0, n_start, row_stride_b, ALONG_K=CUT == "k")
@@ -85,7 +86,8 @@ def grouped_mm_kernel(
                 own_stride_a, k_stride_a, own_stride_b, k_stride_b,
                 scale_result, out + group * step_out, out2, stride_out,
                 BLOCK_M=BLOCK_M, BLOCK_N=BLOCK_N, BLOCK_K=BLOCK_K, STAGES=STAGES, LIMIT=LIMIT,
-                LONG_OFFSETS=LONG_OFFSETS, has_bias=index < groups, poison=poison)
+                LONG_OFFSETS=LONG_OFFSETS, is_summed=k_start < end, has_bias=index < groups,
+                poison=poison)
         turn = (turn + programs - tiles % programs) % programs
         start, padded = stop, padded + own
 

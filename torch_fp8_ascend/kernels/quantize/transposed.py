@@ -49,7 +49,7 @@ def scales_kernel(
 def cast_both_kernel(
     x: tl.tensor, data: tl.tensor, scale: tl.tensor, data_t: tl.tensor, scale_t: tl.tensor,
     M: tl.tensor, K: tl.tensor, stride: tl.tensor, SIDE: tl.constexpr, LONG_OFFSETS: tl.constexpr,
-    RECIPE: tl.constexpr, LIMIT: tl.constexpr,
+    LIMIT: tl.constexpr,
 ) -> None:
     across = tl.cdiv(K, SIDE)
     for tile in range(tl.program_id(0), tl.cdiv(M, SIDE) * across, tl.num_programs(0)):
@@ -59,9 +59,9 @@ def cast_both_kernel(
         by_row = SCALE_A(scale, tile // across * SIDE, M, ROWS=SIDE)
         cast = to_fp8(values, along(by_row, AXIS=0), data, LIMIT=LIMIT)
         store_rows(data, cast, m, k, M, K)
-        if RECIPE == "rowwise":
-            by_column = SCALE_A(scale_t, tile % across * SIDE, K, ROWS=SIDE)
-            cast = to_fp8(values, along(by_column, AXIS=1), data, LIMIT=LIMIT)
+        # Even with one scale for both: Triton 3.6 garbles bytes that it both stores and transposes.
+        by_column = SCALE_A(scale_t, tile % across * SIDE, K, ROWS=SIDE)
+        cast = to_fp8(values, along(by_column, AXIS=1), data, LIMIT=LIMIT)
         store_rows(data_t, tl.trans(cast), k, m, K, M)
 # fmt: on
 
@@ -93,5 +93,5 @@ def transposing_launches(rows: RowBuilder, *outputs: torch.Tensor) -> list[Launc
         )
         for partials, scales in zip((by_row, by_column), outputs[1::2], strict=True)
     ]
-    arguments = dict(zip(named, outputs, strict=True), M=m, SIDE=side, RECIPE=rows.recipe.value)
+    arguments = dict(zip(named, outputs, strict=True), M=m, SIDE=side)
     return [scan, *reductions, rows.launch(cast_both_kernel, grid, LIMIT=limit, **arguments)]
