@@ -35,3 +35,19 @@ def read_groups(call: Call[torch.Tensor]) -> Groups:
     if (a.dim(), b.dim()) not in _CUT_BY_RANKS:
         raise ScaledMMError(f"mat_a and mat_b must each be 2-D or 3-D, but got {shapes}")
     cut = _CUT_BY_RANKS[a.dim(), b.dim()]
+    if (offs is None) != (cut is None):
+        needed = "None" if cut is None else "given"
+        raise ScaledMMError(f"offs must be {needed} for operands of {shapes}")
+    counts = {name: x.shape[0] for name, x in (("mat_a", a), ("mat_b", b)) if x.dim() == 3}
+    if offs is not None:
+        check_dtype("offs", offs.dtype, (torch.int32,))
+        if offs.dim() != 1:
+            raise ScaledMMError(f"offs must be 1-D, but got shape {tuple(offs.shape)}")
+        counts["offs"] = offs.shape[0]
+    first, *rest = counts.values()
+    if rest and not require_shape([first], [rest]):
+        raise ScaledMMError(
+            f"{' and '.join(counts)} must have the same number of groups, "
+            f"but got {first} and {rest[0]}"
+        )
+    return Groups(first, cut)
