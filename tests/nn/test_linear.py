@@ -1,16 +1,14 @@
-import copy
-
 import pytest
 import torch
 
 import torch_fp8_ascend as fp8
-from tests.compiling import compiled, run_compiled
+from tests.compiling import compiled
 from tests.devices import DEVICE, launches
 from tests.inputs import BF16, FP16, FP32
 from tests.nn import expected
-from tests.nn.expected import ACTIVATIONS, RECIPES, raw, snapshot
+from tests.nn.expected import ACTIVATIONS, RECIPES
 from tests.nn.models import K, N, fp8_layer, uneven
-from torch_fp8_ascend.testing.formats import assert_matches
+from torch_fp8_ascend.testing.formats import Expected, assert_matches, values
 
 
 @pytest.mark.parametrize("activations", ACTIVATIONS)
@@ -47,8 +45,36 @@ def test_layers_smaller_than_a_block(recipe, n, k):
         assert_matches(layer(x), expected.of_layer(layer, x))
 
 
-def test_there_is_no_gradient():
-    assert not fp8_layer()(uneven(3, K).requires_grad_()).requires_grad
+@pytest.mark.parametrize(
+    ("recipe", "activations", "mode"),
+    [(recipe, ACTIVATIONS[i % 3], "eager") for i, recipe in enumerate(RECIPES)]
+    + [("rowwise", "dynamic", "compiled"), ("128x128", "weight_only", "compiled")],
+)
+def test_the_input_and_the_bias_get_their_gradients(recipe, activations, mode):
+    layer = fp8_layer(recipe, activations)
+    x, upstream = uneven(2, 5, K).requires_grad_(), uneven(2, 5, N)
+
+    def residual(x):
+        return layer(x).mul_(2), x * 1
+
+    outputs = (compiled(residual) if mode == "compiled" else residual)(x)
+    torch.autograd.backward(outputs, (upstream, torch.ones_like(x)))
+    weight = values(layer.weight) * expected.per_element(layer.weight_scale, recipe, (N, K))
+    grad = 2 * values(upstream)
+    # The weight and the product are each rounded to bf16.
+    error = (2 * 2**-8 + N * 2**-23) * (abs(grad) @ abs(weight))
+    assert_matches(x.grad, Expected(grad @ weight + 1, error, BF16))
+    assert_matches(
+        layer.bias.grad, Expected(grad.sum((0, 1)), 2**-20 * abs(grad).sum((0, 1)), BF16)
+    )
+    assert not layer.weight.requires_grad and list(layer.parameters()) == [layer.bias]
+
+
+def test_a_layer_made_in_inference_mode_runs_outside_it():
+    with torch.inference_mode():
+        layer = fp8_layer()
+    x = uneven(3, K)
+    assert_matches(layer(x), expected.of_layer(layer, x))
 
 
 def test_bad_input_is_refused_before_any_launch():

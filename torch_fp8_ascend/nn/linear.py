@@ -1,4 +1,4 @@
-"""A linear layer with FP8 weights, for inference."""
+"""A linear layer with frozen FP8 weights."""
 
 import functools
 from collections.abc import Callable
@@ -23,8 +23,30 @@ E4M3, _OPS = torch.float8_e4m3fn, torch.ops.fp8_ascend
 define("to_e8m0(Tensor scale) -> (Tensor, Tensor)", *[reference.rounded_up_to_e8m0] * 2)
 
 
+class _StraightThrough(torch.autograd.Function):
+    """The gradients of a linear layer with the dequantised weight. Rounding x counts as exact."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Any, bias: Any, weight: Any, scale: Any, product: Any) -> torch.Tensor:
+        return product(x, bias)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+        if inputs[0].requires_grad:
+            ctx.save_for_backward(inputs[2], inputs[3])
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        of_x = grad @ dequantize(saved[0], saved[1], grad.dtype) if saved else None
+        of_bias = grad.sum(0, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        return of_x, of_bias, None, None, None
+
+
 class Linear(torch.nn.Module):
-    """x @ (weight * weight_scale).T + bias, in x's dtype and with no gradient.
+    """x @ (weight * weight_scale).T + bias, in x's dtype. x and the bias get gradients.
 
     `activations` says how x reaches FP8: "dynamic" takes its scales from x, "static" uses
     `input_scale`, and "weight_only" leaves x as it is. `dtype` is the bias's. A new layer holds
@@ -77,23 +99,27 @@ class Linear(torch.nn.Module):
             raise ScaledMMError(
                 f"x must have shape (..., {self.in_features}), but got {tuple(x.shape)}"
             )
-        x, bias = x.detach(), None if self.bias is None else self.bias.detach()
-        if self.activations == "weight_only":
-            return self._weight_only(x, bias)
-        data, scale = self._quantize(x.reshape(-1, self.in_features))
-        out = torch._scaled_mm(
-            data,
-            self.weight.t(),
-            scale,
-            self.weight_scale.transpose(0, 1),
-            bias,
-            out_dtype=x.dtype,
-            # Block scales move the sum into fp32 at every block anyway.
-            use_fast_accum=self.recipe in ("tensorwise", "rowwise"),
-        )
+        rows, bias = x.reshape(-1, self.in_features), self.bias
+        if torch.is_grad_enabled() and (
+            x.requires_grad or (bias is not None and bias.requires_grad)
+        ):
+            out = _StraightThrough.apply(rows, bias, self.weight, self.weight_scale, self._product)
+        else:
+            out = self._product(rows, bias)
         return out.view(*x.shape[:-1], self.out_features)
 
-    def _weight_only(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    def gemm_arguments(self, rows: torch.Tensor, bias: torch.Tensor | None) -> tuple[Any, ...]:
+        """What the layer passes to `torch._scaled_mm`, unless it is weight-only."""
+        data, scale = self._quantize(rows)
+        weight, weight_scale = self.weight.t(), self.weight_scale.transpose(0, 1)
+        # Block scales move the sum into fp32 at every block anyway.
+        fast_accum = self.recipe in ("tensorwise", "rowwise")
+        return data, weight, scale, weight_scale, bias, None, rows.dtype, fast_accum
+
+    def _product(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        x, bias = x.detach(), None if bias is None else bias.detach()
+        if self.activations != "weight_only":
+            return torch._scaled_mm(*self.gemm_arguments(x, bias))
         if x.dtype != torch.float32:
             return _OPS.weight_only_linear(x, self.weight, self.weight_scale, bias)
         # The fused kernel multiplies in 16 bits, which would round x.
