@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 import torch_fp8_ascend as fp8
@@ -58,6 +58,7 @@ STYLES = {
     "qwen": ("128x128", "dynamic", None, {"up.weight_scale_inv": scales(2, 2, dtype=BF16)}),
     "e8m0 blocks": ("128x128", "dynamic", None, {"up.weight_scale_inv": scales(2, 2, dtype=torch.float8_e8m0fnu)}),
     "flat rows": ("rowwise", "dynamic", None, {"up.weight_scale": scales(N, dtype=torch.float64)}),
+    "a row of rows": ("rowwise", "dynamic", None, {"up.weight_scale": scales(1, N)}),
     "groups": ("1x128", "dynamic", None, {"up.weight_scale": scales(N, 2, dtype=FP16)}),
     "static": ("tensorwise", "static", {"quant_method": "fp8", "activation_scheme": "static"}, {"up.weight_scale": scales(), "up.input_scale": scales()}),
     "comfy": ("tensorwise", "static", None, {"up.scale_weight": scales(), "up.scale_input": scales(), **marker(0)}),
@@ -227,7 +228,34 @@ def compressed(**weights):
     }
 
 
+def nested(**parts):
+    settings = {name: {"quantization_config": config} for name, config in parts.items()}
+    return lambda folder: (folder / "config.json").write_text(json.dumps(settings))
+
+
+def test_a_scale_that_the_index_leaves_out(tmp_path):
+    state = tensors({"up.weight_scale": scales(N, 1)})
+    index = json.loads((write(tmp_path, state) / INDEX).read_text())
+    del index["weight_map"]["up.weight_scale"]
+    (tmp_path / INDEX).write_text(json.dumps(index))
+    model = fp8.nn.load_checkpoint(on_meta(), tmp_path)
+    assert raw(model.up.weight_scale) == raw(state["up.weight_scale"])
+    for shard in SHARDS:
+        save_file(load_file(tmp_path / shard) | {"up.weight_scale": scales(N, 1)}, tmp_path / shard)
+    with pytest.raises(ValueError, match=r"both .* and .* hold up.weight_scale"):
+        fp8.nn.load_checkpoint(on_meta(), tmp_path)
+
+
+@pytest.mark.parametrize("part", ["text_config", "llm_config"])
+def test_a_declaration_under_a_part_of_the_model(tmp_path, part):
+    nested(**{part: compressed()})(deepseek(tmp_path))
+    assert fp8.nn.load_checkpoint(on_meta(), tmp_path).up.activations == "weight_only"
+
+
 DAMAGE = {
+    r"transform_config must be {}, but is 'a'": nested(text_config=compressed() | {"transform_config": "a"}),
+    r"transform_config must be {}, but is 'b'": changed({}, DEEPSEEK | {"transform_config": "b"}),
+    r"text_config and vision_config in different ways": nested(text_config=DEEPSEEK, vision_config=compressed()),
     r"shards that are missing: .*two.safetensors": lambda folder: (folder / SHARDS[1]).unlink(),
     r"two.safetensors is truncated": cut(SHARDS[1], -1),
     r"one.safetensors is truncated": cut(SHARDS[0], 0),

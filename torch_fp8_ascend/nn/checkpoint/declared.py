@@ -28,22 +28,13 @@ class Declarations:
     """Reads everything that covers the whole checkpoint, and refuses a scheme it does not know."""
 
     def __init__(self, checkpoint: Checkpoint, entries: dict[str, Entry]) -> None:
-        self._targets: dict[str, Declared] = {}
-        self._default = Declared()
+        config = _quantization_config(checkpoint.config)
+        self._default, self._targets = _read_config(config) if config else (Declared(), {})
         self._comfy_layers: dict[str, Declared] = {}
-        settings = checkpoint.config
-        config = settings.get("quantization_config") or settings.get("compression_config")
         comfy = checkpoint.metadata.get(_COMFY_METADATA)
         signs = (*WEIGHT_SCALES, FORMAT_KEY, COMFY_MARKER, COMFY_SETTINGS)
         # Only a checkpoint with no sign of scales anywhere is read as plain FP8 values.
         self.promises_scales = bool(config or comfy) or any(key.endswith(signs) for key in entries)
-        try:
-            if config:
-                self._read_config(config)
-        except (AttributeError, KeyError, TypeError, re.error) as error:
-            raise CheckpointError(
-                f"the quantization_config in config.json is malformed: {error!r}"
-            ) from error
         if comfy:
             layers = parse_json(_COMFY_METADATA, comfy).get("layers", {})
             self._comfy_layers = {name: _comfy(name, layer) for name, layer in layers.items()}
@@ -65,17 +56,52 @@ class Declarations:
         targets = (self._targets.get(target) for target in (name, *patterns, "Linear"))
         return next(filter(None, targets), self._default)
 
-    def _read_config(self, config: dict[str, Any]) -> None:
+
+def declared_schemes(settings: dict[str, Any]) -> list[Scheme]:
+    """Those that a model's layers may have, by its config.json alone. None if we cannot load it."""
+    try:
+        if not isinstance(config := _quantization_config(settings), dict):
+            return []
+        default, targets = _read_config({"quant_method": "fp8"} | config)
+    except CheckpointError:
+        return []
+    schemes = (
+        Scheme(
+            "rowwise" if x.per_token and recipe == "tensorwise" else recipe,
+            x.activations or "dynamic",
+        )
+        for x in [x for x in targets.values() if x.recipe] or [default]
+        for recipe in ([x.recipe] if x.recipe else ["tensorwise", "rowwise"])
+    )
+    return list(dict.fromkeys(schemes))
+
+
+def _quantization_config(settings: dict[str, Any]) -> Any:
+    """A model with several parts may keep it with one of them, such as under `text_config`."""
+    if config := settings.get("quantization_config") or settings.get("compression_config"):
+        return config
+    parts = {key: _quantization_config(x) for key, x in settings.items() if isinstance(x, dict)}
+    found = {key: config for key, config in parts.items() if config}
+    if any(config != next(iter(found.values())) for config in found.values()):
+        raise CheckpointError(f"config.json quantises {' and '.join(found)} in different ways")
+    return next(iter(found.values()), None)
+
+
+def _read_config(config: Any) -> tuple[Declared, dict[str, Declared]]:
+    """What holds by default, and for each of compressed-tensors' targets."""
+    try:
         method = _known(config, "quant_method", ("fp8", "compressed-tensors"))
+        _known(config, "transform_config", (None, {}))  # rotated weights need rotated inputs
         if method == "fp8":
             blocks = _known(config, "weight_block_size", ([128, 128], [1, 128], None))
             scheme = _known(config, "activation_scheme", ("dynamic", "static", None))
-            self._default = Declared(blocks and ("1x128" if blocks[0] == 1 else "128x128"), scheme)
-            return
-        # Rotated weights need their inputs rotated too.
-        _known(config, "transform_config", (None, {}))
-        for group in config["config_groups"].values():
-            self._targets |= dict.fromkeys(group["targets"], _compressed_tensors(group))
+            return Declared(blocks and ("1x128" if blocks[0] == 1 else "128x128"), scheme), {}
+        groups = config["config_groups"].values()
+        return Declared(), {x: _compressed_tensors(g) for g in groups for x in g["targets"]}
+    except (AttributeError, KeyError, TypeError) as error:
+        raise CheckpointError(
+            f"the quantization_config in config.json is malformed: {error!r}"
+        ) from error
 
 
 def _compressed_tensors(group: dict[str, Any]) -> Declared:

@@ -47,16 +47,19 @@ def open_checkpoint(path: Path, open_files: contextlib.ExitStack) -> Checkpoint:
     if not path.exists():
         raise FileNotFoundError(f"there is no file or folder {path}")
     source = _source_in(path) if path.is_dir() else path
-    shards = _shards_of(source) if source.suffix == ".json" else {source: None}
+    shards = _shards_of(source) if source.suffix == ".json" else {source: set()}
     entries: dict[str, Entry] = {}
     metadata: dict[str, str] = {}
+    indexed = set().union(*shards.values())  # an index may leave out a tensor, even a scale
     for shard, listed in shards.items():
         file = open_files.enter_context(_open(shard))
         metadata |= file.metadata() or {}
         held = file.offset_keys()
-        if absent := sorted(set(listed or ()) - set(held)):
+        if absent := sorted(listed - set(held)):
             raise CheckpointError(f"{shard} lacks {some_of(absent)}, which {source.name} lists")
-        for name in listed or held:
+        for name in (name for name in held if name in listed or name not in indexed):
+            if name in entries:
+                raise CheckpointError(f"both {entries[name].path} and {shard} hold {name}")
             part = file.get_slice(name)
             entries[name] = Entry(name, part.get_dtype(), tuple(part.get_shape()), shard, file)
     config = source.with_name("config.json")
@@ -92,13 +95,13 @@ def _source_in(folder: Path) -> Path:
     raise FileNotFoundError(f"{folder} holds no .safetensors file")
 
 
-def _shards_of(index: Path) -> dict[Path, list[str] | None]:
+def _shards_of(index: Path) -> dict[Path, set[str]]:
     weight_map = parse_json(index, index.read_bytes()).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(x, str) for x in weight_map.values()):
         raise CheckpointError(f"{index} has no weight_map from tensor names to file names")
-    shards: dict[Path, Any] = {}
+    shards: dict[Path, set[str]] = {}
     for name, shard in weight_map.items():
-        shards.setdefault(index.parent / shard, []).append(name)
+        shards.setdefault(index.parent / shard, set()).add(name)
     if absent := sorted(str(shard) for shard in shards if not shard.is_file()):
         raise FileNotFoundError(f"{index.name} lists shards that are missing: {some_of(absent)}")
     return shards

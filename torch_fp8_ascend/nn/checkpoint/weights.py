@@ -126,7 +126,8 @@ def _recipe(data: Entry, scale: Entry, declared: str | None) -> str:
         shapes, codes = {"1x32": [(rows, cdiv(k, 32)), scale_shape("1x32", rows, k)]}, _E8M0_CODES
     elif declared:
         shapes = {declared: shapes[declared]}
-    for recipe, accepted in shapes.items():
+    by_column = [("rowwise", [(1, rows)])] * ("rowwise" in shapes)  # last: a grid can look so too
+    for recipe, accepted in (*shapes.items(), *by_column):
         if scale.shape in accepted and scale.dtype in codes:
             return recipe
     raise CheckpointError(
