@@ -7,14 +7,16 @@ import torch.nn.functional as F
 
 import torch_fp8_ascend as fp8
 from tests.compiling import compiled
-from tests.devices import DEVICE, needs_hardware
+from tests.devices import DEVICE, needs_hardware, refusal
 from tests.inputs import (
     BF16,
     DEEPSEEK,
     E4M3,
+    FP4,
     FP32,
     LAYOUTS,
     MX,
+    NV,
     grouped_call,
     matrix,
     meaning,
@@ -79,6 +81,31 @@ def test_torch_npus_spelling_of_mx():
     sides = [scale_a], [1], [], [scale_b[0]], [1], []
     result = torch._scaled_grouped_mm_v2(a, b, *sides, offs, None, BF16, (1,))
     assert_matches(result, oracle.grouped_mm(a, b, scale_a, scale_b, offs))
+
+
+def test_torch_npus_spelling_of_the_contraction_of_two_stacks():
+    call = *grouped_call(2, None, (0, 0), (24, 24, 24), ROWS), None, BF16
+    result = torch._scaled_grouped_mm_v2(*call, (2,))
+    assert_matches(result, oracle.grouped_mm_v2(*call))
+
+
+@pytest.mark.parametrize("force", ["", "torch"])
+@pytest.mark.parametrize("recipes", [MX, NV])
+def test_fp4_along_k(monkeypatch, recipes, force):
+    monkeypatch.setenv("TORCH_FP8_ASCEND_FORCE", force)
+    call = grouped_call(2, "k", (96, 0, 160, 38), (24, 40, 320), recipes, "swizzled", (FP4, FP4))
+    with fp8.record() as notes:
+        assert_matches(torch._scaled_grouped_mm_v2(*call), oracle.grouped_mm_v2(*call))
+    assert notes[0].path == (force or "triton")
+
+
+def test_an_offset_that_splits_a_byte_gives_nan_and_plain_fp4_scales_are_refused():
+    how = (64, 32, 32), (24, 24, 128), MX
+    *call, _ = grouped_call(2, "k", *how, "swizzled", (FP4, FP4))
+    result = values(torch._scaled_grouped_mm_v2(*call, offsets(64, 65, 128)))
+    assert np.isfinite(result[0]).all() and np.isnan(result[1:]).all()
+    call = grouped_call(2, "k", *how, "strided", (FP4, FP4))
+    assert "need swizzled scales" in refusal(torch._scaled_grouped_mm_v2, *call)
 
 
 def test_quantised_experts_through_the_functional_api_compiled_with_any_token_count():

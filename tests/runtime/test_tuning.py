@@ -10,10 +10,11 @@ import torch
 import torch_fp8_ascend as fp8
 from tests.compiling import compiled
 from tests.devices import DEVICE, set_target
-from tests.inputs import BF16, gemm_inputs
+from tests.inputs import BF16, DEEPSEEK, gemm_inputs, grouped_call, randn
 from torch_fp8_ascend.cli import main
 from torch_fp8_ascend.diagnostics import timing
 from torch_fp8_ascend.diagnostics.model_shapes import read_config
+from torch_fp8_ascend.nn.scheme import Scheme
 from torch_fp8_ascend.runtime import store, tuning
 from torch_fp8_ascend.testing import oracle
 from torch_fp8_ascend.testing.formats import assert_matches
@@ -40,7 +41,7 @@ def route(m, n=32, k=64, compile=False):
     return notes[-1]
 
 
-def tune_with_winner(monkeypatch, shape, wins):
+def tune_with_winner(monkeypatch, shape, wins, recipe="rowwise"):
     """Gives the name of the rival that was made the fastest."""
     winners = []
 
@@ -50,7 +51,7 @@ def tune_with_winner(monkeypatch, shape, wins):
 
     with monkeypatch.context() as patch:
         patch.setattr(timing, "race", race)
-        assert main(["tune", shape, "--device", DEVICE]) == 0
+        assert main(["tune", shape, "--recipes", recipe, "--device", DEVICE]) == 0
     return winners[0]
 
 
@@ -61,6 +62,51 @@ def test_a_real_run_is_used_by_the_next_process(restart, capsys):
     restart()
     assert "tune found it fastest" in route(5).reason
     assert "tune" not in route(17).reason + route(5, n=48).reason
+
+
+def compressed(weights, inputs):
+    sides = (x and {"type": "float", "num_bits": 8} | x for x in (weights, inputs))
+    group = dict(zip(("weights", "input_activations"), sides, strict=True), targets=["Linear"])
+    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}
+
+
+BLOCKS = {"strategy": "block", "block_structure": [128, 128]}
+DECLARED = {
+    ("rowwise", "dynamic"): None,
+    ("128x128", "dynamic"): compressed(BLOCKS, {"dynamic": True}),
+    ("rowwise", "static"): compressed({"strategy": "channel"}, {"dynamic": False}),
+    ("1x32", "weight_only"): compressed({"strategy": "group", "group_size": 32}, None),
+    ("tensorwise", "static"): {"quant_method": "fp8", "activation_scheme": "static"},
+}
+
+
+@pytest.mark.parametrize(("recipe", "activations"), DECLARED)
+def test_a_models_layers_take_the_tuned_path(monkeypatch, tmp_path, restart, recipe, activations):
+    config = {"hidden_size": 160, "num_attention_heads": 1, "intermediate_size": 160}
+    config["quantization_config"] = DECLARED[recipe, activations]
+    (tmp_path / "config.json").write_text(json.dumps({"text_config": config}))
+    monkeypatch.setattr(timing, "race", lambda device, rivals, _: dict.fromkeys(rivals, 1.0))
+    assert main(["tune", str(tmp_path), "--m", "4", "--device", DEVICE]) == 0
+    restart()
+    layer = fp8.nn.Linear(160, 160, False, DEVICE, recipe=recipe, activations=activations)
+    with fp8.record() as notes:
+        layer(randn(4, 160, dtype=BF16))
+    assert "tune found it fastest" in notes[-1].reason
+
+
+def test_a_grouped_call_takes_the_tuned_path(monkeypatch, restart):
+    winner = tune_with_winner(monkeypatch, "2x16x144x160", lambda x: x != "vendor", "128x128")
+    restart()
+    call = grouped_call(1, "m", (7, 9), (16, 144, 160), DEEPSEEK)
+    with fp8.record() as notes:
+        assert_matches(torch._scaled_grouped_mm(*call), oracle.grouped_mm(*call))
+    assert notes[0].reason == f"tune found it fastest: {winner}"
+
+
+@pytest.mark.parametrize("shape", ["1x1x99999999999999", f"16x{10**20}x16"])
+def test_a_shape_too_large_costs_one_line(capsys, shape):
+    assert main(["tune", shape, "--device", DEVICE]) == 1
+    assert capsys.readouterr().err.splitlines()[-1].startswith("Cannot make the tensors of")
 
 
 def test_the_winning_tile_serves_eager_and_compiled_code(monkeypatch, restart):
@@ -163,7 +209,42 @@ def test_a_models_shapes(tmp_path, encoding):
     }
     (tmp_path / "config.json").write_text(json.dumps(config, indent=2), encoding, newline="\r\n")
     shapes = [(64, 64), (32, 64), (128, 64), (96, 64), (192, 64), (64, 96)]
-    assert read_config(tmp_path) == (shapes, True)
+    assert read_config(tmp_path) == (shapes, [Scheme("128x128", "dynamic")])
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        (
+            "opt",
+            {"hidden_size": 64, "num_attention_heads": 4, "ffn_dim": 96, "word_embed_proj_dim": 64},
+        ),
+        ("falcon", {"hidden_size": 64, "num_attention_heads": 4}),
+        (
+            "falcon",
+            {
+                "hidden_size": 64,
+                "num_attention_heads": 4,
+                "num_kv_heads": 2,
+                "new_decoder_architecture": True,
+            },
+        ),
+        ("gpt2", {"n_embd": 64, "n_head": 4}),
+        ("bloom", {"hidden_size": 64, "n_head": 4}),
+    ],
+)
+def test_every_layer_of_other_families_is_among_the_shapes(tmp_path, family, sizes):
+    from transformers import AutoConfig, AutoModel
+    from transformers.pytorch_utils import Conv1D
+
+    config = AutoConfig.for_model(family, num_hidden_layers=1, **sizes)
+    config.save_pretrained(tmp_path)
+    with torch.device("meta"):
+        modules = list(AutoModel.from_config(config).modules())
+    layers = {x.weight.shape for x in modules if isinstance(x, torch.nn.Linear)}
+    layers |= {x.weight.t().shape for x in modules if isinstance(x, Conv1D)}
+    assert len(layers) > 2 and layers <= set(read_config(tmp_path)[0])
 
 
 @pytest.mark.host
@@ -195,7 +276,7 @@ def test_deepseeks_shapes(tmp_path):
         ("0x16x16", None, "must be 1 or more"),
         (".", None, "Cannot read config.json"),
         ("c.json", "{", "Cannot read c.json as JSON"),
-        ("c.json", '{"n_embd": 768}', "must give hidden_size"),
+        ("c.json", '{"n_embd": 768}', "must give num_attention_heads"),
     ],
 )
 def test_bad_work_is_refused_before_any_is_timed(

@@ -1,14 +1,25 @@
-"""The (N, K) of a transformer's linear layers, from its Hugging Face config.json."""
+"""The (N, K) and the schemes of a transformer's linear layers, from its config.json."""
 
 import json
 from pathlib import Path
 from typing import Any
 
 from torch_fp8_ascend.diagnostics.devices import CommandError
+from torch_fp8_ascend.nn.checkpoint.declared import declared_schemes
+from torch_fp8_ascend.nn.scheme import Scheme
+
+# What families other than Llama's call these sizes.
+_ALIASES = {
+    "hidden_size": ("n_embd", "n_embed", "d_model"),
+    "num_attention_heads": ("n_head", "n_heads", "num_heads", "encoder_attention_heads"),
+    "num_key_value_heads": ("num_kv_heads", "n_head_kv"),
+    "head_dim": ("d_kv",),
+    "intermediate_size": ("ffn_dim", "ffn_hidden_size", "n_inner", "d_ff", "encoder_ffn_dim"),
+}
+_OF_EXPERTS = "moe_intermediate_size", "shared_expert_intermediate_size"
 
 
-def read_config(path: Path) -> tuple[list[tuple[int, int]], bool]:
-    """Also says whether the model's weights have 128x128 block scales."""
+def read_config(path: Path) -> tuple[list[tuple[int, int]], list[Scheme]]:
     path = path / "config.json" if path.is_dir() else path
     try:
         whole = json.loads(path.read_bytes())
@@ -16,10 +27,10 @@ def read_config(path: Path) -> tuple[list[tuple[int, int]], bool]:
         raise CommandError(f"Cannot read {path} as JSON: {error}") from error
     if not isinstance(whole, dict):
         raise CommandError(f"{path} must hold a JSON object, as a model's config.json does")
-    config = whole.get("text_config") or whole
+    config: dict[str, Any] = whole.get("text_config") or whole
 
     def size(name: str, default: int | None = None) -> int:
-        value = config.get(name) or default
+        value = next(filter(None, map(config.get, (name, *_ALIASES.get(name, ())))), default)
         if type(value) is not int or value < 0:
             raise CommandError(f"{path} must give {name} as a positive integer, but has {value!r}")
         return value
@@ -33,10 +44,11 @@ def read_config(path: Path) -> tuple[list[tuple[int, int]], bool]:
         shapes += [(heads * (plain + value), latent), (hidden, heads * value)]
     else:
         width = size("head_dim", hidden // heads)
-        query, key = heads * width, size("num_key_value_heads", heads) * width
+        one_key = config.get("multi_query") and not config.get("new_decoder_architecture")
+        query, key = heads * width, (1 if one_key else size("num_key_value_heads", heads)) * width
         # Serving stacks fuse Q, K and V, and gate and up; transformers does not.
         shapes = [(query, hidden), (key, hidden), (query + 2 * key, hidden), (hidden, query)]
-    for inner in filter(None, (size("intermediate_size"), size("moe_intermediate_size", 0))):
+    widths = size("intermediate_size", 4 * hidden), *(size(name, 0) for name in _OF_EXPERTS)
+    for inner in filter(None, widths):
         shapes += [(inner, hidden), (2 * inner, hidden), (hidden, inner)]
-    quantization: dict[str, Any] = whole.get("quantization_config") or {}
-    return list(dict.fromkeys(shapes)), quantization.get("weight_block_size") == [128, 128]
+    return list(dict.fromkeys(shapes)), declared_schemes(whole)

@@ -22,8 +22,9 @@ def shape_class(gemm: Gemm) -> str:
     m = max(DECODE_ROWS, 1 << (gemm.m - 1).bit_length())
     a, b = (FORMAT_NAMES.get(side.dtype, "wide") for side in (gemm.a, gemm.b))
     accumulation = "fast" if gemm.fast_accum else "exact"
-    return f"M<={m} N={gemm.n} K={gemm.k}, {a} x {b}, {gemm.recipe}, {accumulation}"
+    groups = f", {gemm.groups.count} groups along {gemm.groups.cut}" if gemm.groups else ""
+    return f"M<={m} N={gemm.n} K={gemm.k}, {a} x {b}, {gemm.recipe}, {accumulation}{groups}"
 
 
 def fastest(device: torch.device, gemm: Gemm) -> str | None:
-    return None if gemm.groups else store(device).entries.get(shape_class(gemm))
+    return store(device).entries.get(shape_class(gemm))
