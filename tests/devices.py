@@ -22,13 +22,11 @@ def launches():
     names = []
 
     def spy_on(launcher):
-        method = "__call__" if INTERPRETED else "run"
-        is_direct = launcher.__name__ == "DirectReplay"
-        method = "__call__" if is_direct else method
+        method = "run" if hasattr(launcher, "run") else "__call__"
         stock = getattr(launcher, method)
 
         def run(self, *args, **kwargs):
-            names.append(self.name if is_direct else self.fn.__name__)
+            names.append(self.fn.__name__ if hasattr(self, "fn") else self.name)
             return stock(self, *args, **kwargs)
 
         return mock.patch.object(launcher, method, run)
@@ -41,10 +39,11 @@ def launches():
         from torch._inductor.runtime.triton_heuristics import CachingAutotuner
         from triton import JITFunction
 
-        from torch_fp8_ascend.backends.hopper.launcher import DirectReplay
+        from torch_fp8_ascend.kernels.launch import Replay
 
         subclasses = [cls for cls in CachingAutotuner.__subclasses__() if "run" in vars(cls)]
-        launchers = [JITFunction, DirectReplay, CachingAutotuner, *subclasses]
+        direct = [cls for cls in Replay.__subclasses__() if "__call__" in vars(cls)]
+        launchers = [JITFunction, CachingAutotuner, *subclasses, *direct]
     with contextlib.ExitStack() as spies:
         for launcher in launchers:
             spies.enter_context(spy_on(launcher))

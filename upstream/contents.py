@@ -16,9 +16,12 @@ OVERLAY = ROOT / "upstream" / "overlay"
 NAME = "_scaled_fp8"
 # The change that brings each part of the package. Any other part comes with the last.
 LAST_CHANGE = 3
-_CHANGES = {"scaling": 1, "kernels": 1, "targets": 1, "ops": 2, "lowerings": 2, "_startup.py": 2}
-_LEFT_OUT = OURS / "nn"
-_TESTED = ("ops", "lowerings", "targets")
+_CHANGES = {
+    **dict.fromkeys(("scaling", "reference", "kernels", "backends"), 1),
+    **dict.fromkeys(("testing", "runtime", "ops", "lowerings", "patches.py", "_startup.py"), 2),
+}
+_LEFT_OUT = OURS / "backends" / "hopper"
+_TESTED = ("backends", "ops", "lowerings", "runtime")
 
 # In this order. No op, setting or cache keeps its name, so both copies can share a process.
 _RENAMES = {
@@ -59,16 +62,6 @@ def _enable_scaled_fp8_if_needed():
     "def _enable_optional_features():\n",
     "    _enable_scaled_fp8_if_needed()\n",
 )
-# torch_npu's wheel takes no Jinja file otherwise.
-PACKAGING = Insertion(
-    "setup.py",
-    f"""\
-        os.path.join(BASE_DIR, "torch_npu", '{NAME}/**/*.jinja'),
-        recursive=True) + glob.glob(
-""",
-    """        os.path.join(BASE_DIR, "torch_npu", '**/*.yaml'),\n""",
-    "",
-)
 
 
 def package_files() -> dict[Path, str]:
@@ -99,7 +92,7 @@ def test_files() -> dict[Path, str]:
 
 
 def _sources(folder: Path) -> list[Path]:
-    return sorted([*folder.rglob("*.py"), *folder.rglob("*.jinja")])
+    return sorted(folder.rglob("*.py"))
 
 
 def _is_contributed(path: Path) -> bool:

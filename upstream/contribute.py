@@ -86,8 +86,7 @@ def inserted(tree: Tree, insertion: Insertion) -> dict[Path, bytes]:
 
 def plan(tree: Tree, through: int, force: bool) -> dict[Path, bytes]:
     """What to write, in order. The registration is last, so a run cut short breaks no import."""
-    insertions = [contents.PACKAGING] * tree.is_checkout + [contents.REGISTRATION]
-    edits = {path: data for x in insertions for path, data in inserted(tree, x).items()}
+    edits = inserted(tree, contents.REGISTRATION)
     writes = {
         path: text.encode()
         for path, text in sorted(new_files(tree, through).items())

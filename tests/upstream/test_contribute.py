@@ -1,6 +1,7 @@
 """upstream/contribute.py on small stand-ins for torch_npu's trees."""
 
 import ast
+import re
 import sys
 
 import pytest
@@ -69,7 +70,7 @@ def test_the_stack_is_three_diffs_that_each_stand_alone(tree):
                     stem = folder.joinpath(*module.split("."))
                     assert stem.is_dir() or stem.with_suffix(".py").exists(), (path, module)
     assert KERNEL in stack[0] and "torch_npu/_scaled_fp8/ops/__init__.py" in stack[1]
-    assert [name for name in stack[2] if name in CHECKOUT] == ["setup.py", FEATURES]
+    assert [name for name in stack[2] if name in CHECKOUT] == [FEATURES]
 
     packaged = run(sys.executable, tree / "setup.py").stdout.splitlines()
     assert set(packaged) == set(map(str, snapshot(tree / "torch_npu")))
@@ -78,10 +79,14 @@ def test_the_stack_is_three_diffs_that_each_stand_alone(tree):
     assert {path.parent.name for path in tests.rglob("*_test.py")} == {
         "ops",
         "lowerings",
-        "targets",
+        "backends",
+        "runtime",
     }
     written = b"".join(snapshot(tree / "torch_npu").values()) + b"".join(snapshot(tests).values())
     assert b"fp8_ascend" not in written.lower()
+    package = b"".join(snapshot(tree / "torch_npu").values()).lower()
+    assert not re.findall(rb"hopper|inline_asm|descriptor|\btma|\bpdl|wgmma|ptx\b", package)
+    assert b"hopper" not in written.lower()
 
 
 def test_a_second_run_changes_nothing_and_edits_survive(tree):
@@ -127,7 +132,6 @@ def test_line_ends_modes_and_hard_links_are_kept(tree):
         ("version.txt", "2.7.1.post9\n", "says torch_npu 2.7, but 2.11 to 2.14 is needed"),
         (FEATURES, None, "optional_features.py is missing"),
         (FEATURES, "", "must have the line 'def _enable_optional_features():'"),
-        ("setup.py", "", "setup.py must have the line"),
     ],
 )
 def test_a_wrong_tree_is_refused_untouched(tree, name, text, message):

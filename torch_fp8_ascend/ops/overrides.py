@@ -17,7 +17,7 @@ from torch_fp8_ascend.runtime.strides import copy_into
 from torch_fp8_ascend.scaling.call import Call
 from torch_fp8_ascend.scaling.describe import describe
 
-DISPATCH_KEYS = {"npu": "PrivateUse1", "cuda": "CUDA", "cpu": "CPU"}
+DISPATCH_KEYS = {name: x.DISPATCH_KEY for name, x in backends.by_device_type().items()}
 
 _libraries: dict[str, torch.library.Library] = {}
 

@@ -5,7 +5,7 @@ import torch
 from torch_fp8_ascend.backends.ascend.target import ascend_910b, ascend_950
 from torch_fp8_ascend.backends.target import Target
 
-DEVICE_TYPE, CHIPS = "npu", "Ascend 950, 910B and 910C"
+DEVICE_TYPE, DISPATCH_KEY, CHIPS = "npu", "PrivateUse1", "Ascend 950, 910B and 910C"
 
 # In torch_npu's numbering.
 _BY_SOC_VERSION = {

@@ -5,7 +5,7 @@ import torch
 from torch_fp8_ascend.backends.hopper.target import hopper
 from torch_fp8_ascend.backends.target import Target
 
-DEVICE_TYPE, CHIPS = "cuda", "Hopper GPUs"
+DEVICE_TYPE, DISPATCH_KEY, CHIPS = "cuda", "CUDA", "Hopper GPUs"
 
 
 def detect(device: torch.device) -> Target | None:

@@ -39,7 +39,7 @@ def _on(descriptor: Any, base: object) -> Any:
     return moved
 
 
-class DirectReplay:
+class DirectReplay(Replay):
     def __init__(self, launch: Launch, sources: Mapping[str, int]) -> None:
         compiled = launch.compiled
         launcher, layouts = compiled.run, list(compiled.metadata.tensordesc_meta or ())

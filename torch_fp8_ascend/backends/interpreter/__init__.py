@@ -9,7 +9,7 @@ from torch_fp8_ascend.backends.request import Request
 from torch_fp8_ascend.backends.target import Target, VectorUnit
 from torch_fp8_ascend.kernels.config import Multiply, Tile
 
-DEVICE_TYPE, CHIPS = "cpu", "the CPU, in Triton's interpreter"
+DEVICE_TYPE, DISPATCH_KEY, CHIPS = "cpu", "CPU", "the CPU, in Triton's interpreter"
 
 # Each interpreted operation costs far more than the elements in it, so tiles are few and large.
 _TILES = (Tile(16, 256, 256, cost=(1.0,)), Tile(128, 128, 256, cost=(1.5,)))
