@@ -9,6 +9,9 @@ from pathlib import Path
 # torch_npu finds these with dlsym, so its binaries do not list them.
 LOOKED_UP = {
     "aclSetCompileopt",
+    "aclmdlRICaptureThreadExchangeMode",
+    "aclmdlRIDestroy",
+    "aclmdlRIGetId",
     "aclnnNpuFormatCast",
     "aclnnQuantMatmulV5",
     "aclrtCtxSetSysParamOpt",
@@ -16,7 +19,6 @@ LOOKED_UP = {
     "aclrtSetDeviceSatMode",
     "aclrtSetOpExecuteTimeOut",
     "aclrtSetStreamOverflowSwitch",
-    "aclrtSynchronizeDeviceWithTimeout",
 }
 ALIASES = ("acl_op_compiler", "acl_tdt_channel", "ge_runner", "graph", "hccl", "nnopbase", "opapi")
 

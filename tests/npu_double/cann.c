@@ -7,6 +7,7 @@
 #include <string.h>
 
 enum { OK = 0, NO_CONTEXT = 107002, BAD_PARAMETER = 161002, OUT_OF_MEMORY = 207001 };
+enum { STREAM_CAPTURED = 107027, TASK_FAILED = 507011 };
 enum { FORMAT_NZ = 29, MAX_RANK = 8, DEVICES = 2 };
 #define CUBE_CORES atoi(getenv("NPU_DOUBLE_CORES") ?: strstr(aclrtGetSocName(), "910") ? "20" : "36")
 
@@ -39,6 +40,51 @@ int aclrtGetSysParamOpt(int option, int64_t *value) { return *value = 0, OK; }
 int aclsysGetVersionStr(char *package, char *version) { return strcpy(version, "9.0.0"), OK; }
 int aclsysGetVersionNum(char *package, int32_t *version) { return *version = 90000000, OK; }
 
+/* Graphs. While one is captured, the whole process's work goes into it, and nothing may wait. */
+
+typedef struct Task {
+  int (*run)(void *argument);
+  void *argument;
+  struct Task *next;
+} Task;
+
+static Task *graph, *last_task; /* a graph is an empty first task */
+static void *captured_stream;
+
+bool is_capturing(void) { return graph; }
+void add_task(int (*run)(void *), void *argument) {
+  last_task = last_task->next = malloc(sizeof(Task));
+  *last_task = (Task){run, argument};
+}
+static void *kept(const void *value, size_t size) {
+  return value ? memcpy(malloc(size), value, size) : NULL;
+}
+static int wait_for_device(void) {
+  if (!graph) return OK;
+  return strcpy(last_error, "[double] the host cannot wait during a capture"), STREAM_CAPTURED;
+}
+
+int aclmdlRICaptureBegin(void *stream, int mode) {
+  if (graph) return STREAM_CAPTURED;
+  return graph = last_task = calloc(1, sizeof(Task)), captured_stream = stream, OK;
+}
+int aclmdlRICaptureGetInfo(void *stream, int *active, Task **captured) {
+  *active = graph && stream == captured_stream;
+  if (captured) *captured = *active ? graph : NULL;
+  return OK;
+}
+int aclmdlRICaptureEnd(void *stream, Task **captured) { return *captured = graph, graph = NULL, OK; }
+int aclmdlRIExecuteAsync(Task *task, void *stream) {
+  while ((task = task->next))
+    if (task->run(task->argument)) return TASK_FAILED;
+  return OK;
+}
+int aclrtSynchronizeDevice(void) { return wait_for_device(); }
+int aclrtSynchronizeDeviceWithTimeout(int32_t timeout) { return wait_for_device(); }
+int aclrtSynchronizeStream(void *stream) { return wait_for_device(); }
+int aclrtSynchronizeStreamWithTimeout(void *stream, int32_t timeout) { return wait_for_device(); }
+int aclrtSynchronizeEvent(void *event) { return wait_for_device(); }
+
 /* Memory */
 
 int aclrtGetMemInfo(int kind, size_t *available, size_t *total) {
@@ -53,7 +99,7 @@ int aclrtFree(void *block) { return free(block), OK; }
 int aclrtFreeHost(void *block) { return free(block), OK; }
 int aclrtMemset(void *to, size_t room, int byte, size_t size) { return memset(to, byte, size), OK; }
 int aclrtMemcpy(void *to, size_t room, const void *from, size_t size, int kind) {
-  return memmove(to, from, size), OK;
+  return wait_for_device() ?: (memmove(to, from, size), OK);
 }
 int aclrtMemcpyAsync(void *to, size_t room, const void *from, size_t size, int kind, void *stream) {
   return aclrtMemcpy(to, room, from, size, kind);
@@ -93,6 +139,16 @@ int aclDestroyTensor(Tensor *tensor) { return free(tensor), OK; }
 const char *(*vendor_gemm)(Tensor *a, Tensor *b, Tensor *scale_a, Tensor *scale_b, Tensor *bias,
                            int64_t group_size, Tensor *out);
 
+typedef struct {
+  Tensor *a, *b, *scale_a, *scale_b, *bias, *out;
+  int64_t group_size;
+} Gemm;
+
+static int replay_gemm(void *argument) {
+  Gemm *x = argument;
+  return !!vendor_gemm(x->a, x->b, x->scale_a, x->scale_b, x->bias, x->group_size, x->out);
+}
+
 int aclnnQuantMatmulV5GetWorkspaceSize(Tensor *a, Tensor *b, Tensor *scale_a, Tensor *scale_b,
                                        Tensor *y_scale, Tensor *a_offset, Tensor *b_offset,
                                        Tensor *y_offset, Tensor *bias, bool transpose_a,
@@ -101,6 +157,11 @@ int aclnnQuantMatmulV5GetWorkspaceSize(Tensor *a, Tensor *b, Tensor *scale_a, Te
   *workspace = 0;
   *executor = contexts;
   const char *refusal = vendor_gemm(a, b, scale_a, scale_b, bias, group_size, out);
+  if (!refusal && graph) {
+#define KEPT(tensor) kept(tensor, sizeof(Tensor))
+    Gemm gemm = {KEPT(a), KEPT(b), KEPT(scale_a), KEPT(scale_b), KEPT(bias), KEPT(out), group_size};
+    add_task(replay_gemm, kept(&gemm, sizeof gemm));
+  }
   if (!refusal) return OK;
   snprintf(last_error, sizeof last_error, "[double] %s", refusal);
   return BAD_PARAMETER;

@@ -16,10 +16,17 @@ launches: list[Launch] = []  # Triton kernels
 vendor_ops: list[str] = []  # aten ops that CANN would have run
 generators: list[str] = []  # "main" or "no-linear", for each kernel that torch_npu generated
 
+# The release that Triton's interpreter stands in for: by default, the one on our target machine.
+TRITON_ASCEND = os.environ.get("NPU_DOUBLE_TRITON_ASCEND", "3.2.2")
+if TRITON_ASCEND not in ("3.2.0", "3.2.2"):
+    raise ValueError(f"NPU_DOUBLE_TRITON_ASCEND must be 3.2.0 or 3.2.2, not {TRITON_ASCEND}")
+
 # Ways in which the chip goes wrong. A script may change the set. docs/testing.md lists them.
 faults = set(filter(None, os.environ.get("NPU_DOUBLE_FAULTS", "").split(",")))
 if "910" in os.environ.get("NPU_DOUBLE_SOC", ""):
     faults |= {"no-fp8-kernels", "no-fp8-ops"}
+if TRITON_ASCEND == "3.2.0":
+    faults.add("no-fp8-kernels")
 
 
 def compile_kernel(k, tile_rows, loaded_tiles):

@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 import npu_double
 import npu_double.vendor
+from npu_double import graphs
 
 aten = torch.ops.aten
 
@@ -73,11 +74,55 @@ def widened(*args):
     return tree_map_only(torch.Tensor, lambda x: x.float() if x.itemsize == 2 else x, args)
 
 
+def histc(x, *args):
+    """The CPU's takes no integers."""
+    return aten.histc(x if x.is_floating_point() else x.double(), *args).to(x.dtype)
+
+
+def with_out_dtype(op, *args, **kwargs):
+    *tensors, out_dtype = args
+    return op(*widened(*tensors), **kwargs).to(out_dtype)
+
+
 OWN_KERNELS = {
+    **{
+        op.dtype: functools.partial(with_out_dtype, op)
+        for op in (aten.addmm, aten.baddbmm, aten.bmm, aten.mm)
+    },
+    aten.histc.default: histc,
     aten.matmul_backward.default: matmul_backward,
     aten.native_layer_norm.default: layer_norm,
     aten.native_layer_norm_backward.default: layer_norm_backward,
 }
+
+
+def copy_ends(op, args, kwargs):
+    """For a copy between the host and the device, its source and a tensor like its target."""
+    if op is aten.copy_.default:
+        source, target, there = args[1], args[0], args[0].device
+    elif op is aten._to_copy.default:
+        source, there = args[0], kwargs.get("device") or args[0].device
+        like = {name: kwargs.get(name) for name in ("dtype", "memory_format")}
+        target = torch.empty_like(source, device="meta", **like)
+    else:
+        return None
+    return None if source.device.type == there.type else (source, target)
+
+
+def is_plain_copy(source, target):
+    """torch_npu moves these bytes with no kernel, so on any chip."""
+    alike = (source.dtype, source.shape) == (target.dtype, target.shape)
+    return alike and source.is_contiguous() and target.is_contiguous()
+
+
+def waits_for_device(op, args, kwargs, inputs):
+    if copy_ends(op, args, kwargs):
+        return not (kwargs.get("non_blocking") or any(args[2:]))
+    if op is aten.index.Tensor:  # only a mask makes its size depend on the data
+        return any(x.dtype == torch.bool or not is_npu(x) for x in inputs[1:])
+    if op is aten.repeat_interleave.Tensor and kwargs.get("output_size") is not None:
+        return False
+    return bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags))
 
 
 def run_on_host(op, *args, **kwargs):
@@ -88,7 +133,9 @@ def run_on_host(op, *args, **kwargs):
     inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     dtypes = [x.dtype for x in inputs] + [kwargs.get("dtype")]
     if "no-fp8-ops" in npu_double.faults and any("float8" in str(dtype) for dtype in dtypes):
-        raise RuntimeError(f"[double] {op} does not support FP8 on this chip")
+        ends = copy_ends(op, args, kwargs)
+        if not (ends and is_plain_copy(*ends)):
+            raise RuntimeError(f"[double] {op} does not support FP8 on this chip")
     device = kwargs.get("device") or next((x.device for x in inputs if is_npu(x)), "npu")
     originals = {id(x): x for x in inputs}
     written = [kwargs[argument.name] for argument in op._schema.arguments if argument.is_out]
@@ -112,17 +159,43 @@ def run_on_host(op, *args, **kwargs):
             return original
         if original is not None:
             result = original.resize_(value.shape)
-        elif torch.device(device).type == "cpu":
+        elif torch.device(device).type == "cpu" and not value.is_meta:
             return value
         else:
             result = torch.empty_strided(
                 value.shape, value.stride(), dtype=value.dtype, device=device
             )
-        on_host(result).copy_(value)
+        if not value.is_meta:
+            on_host(result).copy_(value)
         return result
 
+    def to_meta(value):
+        if isinstance(value, torch.device):
+            return torch.device("meta")
+        if not isinstance(value, torch.Tensor):
+            return value
+        twin = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
+        originals[id(twin)] = value
+        return twin
+
+    kernel = OWN_KERNELS.get(op, op)
+    if not graphs.is_capturing():
+        host_args, host_kwargs = tree_map(to_host, (args, kwargs))
+        return tree_map(to_device, kernel(*host_args, **host_kwargs))
+    if waits_for_device(op, args, kwargs, inputs):
+        raise RuntimeError(f"[double] {op}: the host cannot wait during a capture")
+    meta_args, meta_kwargs = tree_map(to_meta, (args, kwargs))
+    results = tree_map(to_device, kernel(*meta_args, **meta_kwargs))
     host_args, host_kwargs = tree_map(to_host, (args, kwargs))
-    return tree_map(to_device, OWN_KERNELS.get(op, op)(*host_args, **host_kwargs))
+    targets = [to_host(x) for x in tree_leaves(results) if x is not None]
+    graphs.issue(functools.partial(run_into, targets, kernel, host_args, host_kwargs))
+    return results
+
+
+def run_into(targets, kernel, args, kwargs):
+    results = [x for x in tree_leaves(kernel(*args, **kwargs)) if x is not None]
+    for target, result in zip(targets, results, strict=True):
+        target.copy_(result)
 
 
 def registered_ops(key):

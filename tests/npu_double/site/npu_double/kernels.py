@@ -1,6 +1,7 @@
 """Runs Triton kernels on `npu` tensors in the exact interpreter, with the 950's known faults."""
 
 import errno
+import functools
 import inspect
 import math
 import os
@@ -14,9 +15,11 @@ import torch
 import triton.language as tl
 from sitecustomize import ROOT
 from triton.compiler.errors import CompilationError
+from triton.runtime.autotuner import Autotuner
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
 
 import npu_double
+from npu_double import graphs
 
 MAX_PROGRAMS = 65535
 
@@ -26,10 +29,16 @@ exact["make_exact"]()
 runpy.run_path(str(ROOT / "tests" / "quick_interpreter.py"))["make_quick"]()
 
 # torch_npu's generated code imports this part of Triton-Ascend.
-tl.extra.cann = types.SimpleNamespace(
-    extension=types.SimpleNamespace(), libdevice=tl.extra.libdevice
-)
+if npu_double.TRITON_ASCEND == "3.2.0":
+    tl.extra.ascend = types.SimpleNamespace(libdevice=tl.extra.libdevice)
+else:
+    tl.extra.cann = types.SimpleNamespace(
+        extension=types.SimpleNamespace(), libdevice=tl.extra.libdevice
+    )
 tl.math.tanh = tl.extra.libdevice.tanh
+
+# Nothing can be timed here, so under `triton.autotune` every config ties and the first one wins.
+Autotuner._bench = lambda *_, **__: [1.0] * 3
 
 
 def arange_of_any_length(semantic, start, end, *, ret_ty=None):
@@ -116,6 +125,8 @@ def run(executor, *args, **kwargs):
         raise TypeError(f"Callable constexpr at index {refused[0]} is not supported")
     if "full-disk" in faults:
         raise OSError(errno.ENOSPC, "No space left on device")
+    if "no-pybind11" in faults:  # Triton-Ascend builds each kernel's launcher with it
+        raise ModuleNotFoundError("No module named 'pybind11'")
     if not executor.fn.__name__.startswith("triton_"):  # Inductor's were compiled beforehand
         npu_double.compile_kernel(arguments.get("K"), arguments.get("BLOCK_M", 0), 0)
     if "no-kernels" in faults:
@@ -134,10 +145,14 @@ def run(executor, *args, **kwargs):
     stream = torch.npu.current_stream().stream_id
     npu_double.launches.append(npu_double.Launch(executor.fn, described, grid, current, stream))
     on_hosts = {name: on_host(x) for name, x in tensors.items()}
+    return graphs.issue(functools.partial(interpret, executor, arguments | on_hosts))
+
+
+def interpret(executor, arguments):
     with mock.patch.multiple(InterpreterBuilder, **on_chip):
-        result = exact_run(executor, **arguments | on_hosts)
+        result = exact_run(executor, **arguments)
     if "template" in faults and executor.fn.__name__.startswith("triton_tem"):
-        out = next(x for name, x in on_hosts.items() if name.startswith("out_ptr"))
+        out = next(x for name, x in arguments.items() if name.startswith("out_ptr"))
         out.view(torch.uint8).view(-1)[1::97] ^= 0x10
     return result
 
