@@ -9,11 +9,18 @@ pytestmark = pytest.mark.host
 LAUNCHES = r"(?s)kernels before: 3\n.*kernels after: 1\n +triton_tem_"
 
 
-def test_demo_on_the_npu_double(tmp_path):
+def test_demo_on_a_950(tmp_path):
     done = run(DOUBLE, "-m", "torch_fp8_ascend", "demo", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith("device: npu:0 (Ascend 950)")
     assert done.stdout.count(": ok") == 2 and re.search(LAUNCHES, done.stdout)
+
+
+def test_demo_on_a_910b(tmp_path):
+    done = run(DOUBLE, "-m", "torch_fp8_ascend", "demo", cwd=tmp_path, NPU_DOUBLE_SOC="Ascend910B4")
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.startswith("device: npu:0 (Ascend 910B)") and done.stdout.count(": ok") == 2
+    assert re.search(r"(?s)errors before: 1\n.*FP8.*kernels after: .*triton_tem_", done.stdout)
 
 
 def test_demo_on_the_cpu(tmp_path):
@@ -22,6 +29,7 @@ def test_demo_on_the_cpu(tmp_path):
     assert done.stdout.count(": ok") == 2 and re.search(LAUNCHES, done.stdout)
 
 
-def test_the_readmes_example(tmp_path):
+@pytest.mark.parametrize("chip", ["Ascend950PR_9599", "Ascend910B4"])
+def test_the_readmes_example(tmp_path, chip):
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    assert output_of(example, tmp_path) == "torch.float8_e4m3fn"
+    assert output_of(example, tmp_path, NPU_DOUBLE_SOC=chip) == "torch.float8_e4m3fn"

@@ -40,7 +40,7 @@ def compiled_linear(device: torch.device) -> Shown:
         switch.disable(device)
         try:
             before = {"kernels before": compile_and_list_launches(_linear, *case.args[:4])[1]}
-        except RuntimeError as error:
+        except Exception as error:  # Triton's errors, as on a 910B, have no narrower base
             before = {"errors before": [summarise(error)]}
         switch.enable(device)
         out, after = compile_and_list_launches(_linear, *case.args[:4])
@@ -54,7 +54,9 @@ def _linear(
     amax = x.abs().amax(dim=-1, keepdim=True).float()
     scale = amax / torch.where(amax > 0, 448.0, amax + 1)
     data = (x.float() / scale).clamp(-448, 448).to(b.dtype)
-    return torch._scaled_mm(data, b, scale, scale_b, bias, out_dtype=x.dtype).relu()
+    # Stock torch_npu's call takes no bias that CANN does.
+    product = torch._scaled_mm(data, b, scale, scale_b, out_dtype=torch.float32)
+    return (product + bias).relu().to(x.dtype)
 
 
 def _shown(case: Case, out: torch.Tensor, kernels: dict[str, list[str]]) -> Shown:
