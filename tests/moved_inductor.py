@@ -8,9 +8,6 @@ import torch._inductor.compile_fx
 from torch._inductor import select_algorithm
 
 from tests.devices import DEVICE, launches
-from tests.inputs import BF16, E4M3, E5M2, as_v2, full, gemm_inputs, grouped_call, scale
-from torch_fp8_ascend.testing import oracle
-from torch_fp8_ascend.testing.formats import assert_matches
 
 
 def main():
@@ -18,8 +15,11 @@ def main():
         importlib.import_module("torch_npu._inductor")
     del select_algorithm.SymbolicGridFn  # the stock kernels have it by now
     warnings.filterwarnings("always", ".*fusion is off")
-    import torch_fp8_ascend as fp8
+    import torch_fp8_ascend as fp8  # only now: on an NPU, this hooks into Inductor
     from tests.compiling import compiled
+    from tests.inputs import BF16, E4M3, E5M2, as_v2, full, gemm_inputs, grouped_call, scale
+    from torch_fp8_ascend.testing import oracle
+    from torch_fp8_ascend.testing.formats import assert_matches
 
     tensors = *gemm_inputs(32, 32, 32)[:2], scale(1, 1), scale(1, 1)
     rescale, out = scale(1), full((32, 32), "nan", E5M2)

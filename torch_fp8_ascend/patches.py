@@ -18,6 +18,7 @@ from torch._subclasses import fake_impls
 from _torch_fp8_ascend_startup import after_import
 
 Hook = Callable[..., Any]
+_NPU_GENERATOR = "torch_npu._inductor.codegen.triton"
 _NPU_LOWERING = "torch_npu._inductor.lowering"
 _NPU_SCHEDULING = "torch_npu._inductor.codegen.npu_combined_scheduling"
 
@@ -61,7 +62,9 @@ def hook_into_inductor(
     from torch._inductor.fx_passes import post_grad
     from torch._inductor.scheduler import Scheduler
 
-    _mend_torch_npu()
+    if torch.__version__.startswith("2.14."):  # hardly any model compiles on torch_npu 2.14.0
+        after_import(_NPU_LOWERING, _accept_strict_sum)
+        after_import(_NPU_SCHEDULING, _skip_cuda_epilogues)
     with contextlib.ExitStack() as undo:
         # Inductor hashes every entry here, and runs only those named after a device.
         # Upstream: a registry of extensions' cache keys.
@@ -104,6 +107,11 @@ def _register_lowerings(ours: Mapping[OpOverload, Hook]) -> None:
         after_import("torch_npu._inductor", wrap_stock)
 
 
+def takes_templates(device: torch.device) -> bool:
+    """Before 2.13.0, torch_npu's scheduler and launcher take none, nor any compiler option."""
+    return device.type != "npu" or hasattr(sys.modules.get(_NPU_GENERATOR), "NPUTritonKernel")
+
+
 @functools.cache
 def template_class(triton_meta: str = "") -> Any:
     """Based on PyTorch's class on every device: torch_npu's subclass emits a fused store twice.
@@ -122,9 +130,7 @@ def template_class(triton_meta: str = "") -> Any:
             """On Ascend the stock `libdevice` is empty. Upstream: take imports from the device."""
             if self.output_node.get_device().type != "npu":
                 return super().gen_common_triton_imports()
-            from torch_npu._inductor.codegen.triton import NPUTritonKernel
-
-            return NPUTritonKernel.gen_common_triton_imports()
+            return sys.modules[_NPU_GENERATOR].NPUTritonKernel.gen_common_triton_imports()
 
         def jit_lines(self) -> str:
             """Upstream: let a template add its chip's options to `triton_meta`."""
@@ -197,15 +203,8 @@ def allocating_with(empty_strided: Hook, device: torch.device) -> Iterator[None]
         yield
 
 
-def _mend_torch_npu() -> None:
-    """Hardly any model compiles on torch_npu 2.14.0. Upstream: follow two changes in Inductor."""
-    if torch.__version__.startswith("2.14."):
-        after_import(_NPU_LOWERING, _accept_strict_sum)
-        after_import(_NPU_SCHEDULING, _skip_cuda_epilogues)
-
-
 def _accept_strict_sum() -> None:
-    """Every sum passes this option, which is off by default. torch_npu's function lacks it."""
+    """Every sum passes this option, which is off by default. Upstream: torch_npu should take it."""
     from torch._inductor import lowering
 
     module: Any = sys.modules[_NPU_LOWERING]
@@ -222,7 +221,7 @@ def _accept_strict_sum() -> None:
 
 
 def _skip_cuda_epilogues() -> None:
-    """The method that it inherits reads a member that only CUDA has, whenever a template fuses."""
+    """Fusing a template reads a member that only CUDA has. Upstream: override this in torch_npu."""
     scheduling = sys.modules[_NPU_SCHEDULING].NPUCombinedScheduling
     if "can_fuse_reduction_epilogue" not in vars(scheduling):
         scheduling.can_fuse_reduction_epilogue = lambda *_: False

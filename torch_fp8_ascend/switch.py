@@ -87,25 +87,21 @@ def _hook_into_inductor_on_import() -> None:
 
 
 def _watch_for_compiler() -> None:
-    if importlib.util.find_spec(_COMPILER) is None:
-        _do_without_fusion(f"there is no {_COMPILER}")
-    else:
-        after_import(_COMPILER, _hook_into_inductor)
+    """If that module is gone, the attempt is made now, and fails."""
+    awaited = _COMPILER if importlib.util.find_spec(_COMPILER) else "torch._inductor"
+    after_import(awaited, _hook_into_inductor)
 
 
 def _hook_into_inductor() -> None:
     try:
+        importlib.import_module(_COMPILER)
         from torch_fp8_ascend.lowerings import hooks
 
         hooks.install()
     except Exception as error:  # Inductor's API is private, and may have changed in any way
-        _do_without_fusion(repr(error))
-
-
-def _do_without_fusion(cause: str) -> None:
-    opaque.hide_from_inductor()
-    warnings.warn(
-        "torch_fp8_ascend: fusion is off, and compiled code calls the eager ops, because the "
-        f"lowerings do not fit Inductor in torch {torch.__version__}: {cause}",
-        stacklevel=2,
-    )
+        opaque.hide_from_inductor()
+        warnings.warn(
+            "torch_fp8_ascend: fusion is off, and compiled code calls the eager ops, because the "
+            f"lowerings do not fit Inductor in torch {torch.__version__}: {error!r}",
+            stacklevel=2,
+        )

@@ -9,6 +9,7 @@ import torch
 from torch._inductor import config
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from torch_fp8_ascend import patches
 from torch_fp8_ascend.backends.planner import plan_rows
 from torch_fp8_ascend.backends.request import DECODE_ROWS, Memory, Request
 from torch_fp8_ascend.backends.target import Target
@@ -43,6 +44,9 @@ class CompiledGemm(selector.Work):
         paths = list(gemm_paths(target, self.device, request, chosen))
         if paths[0].kind != "triton":
             return [Path("eager op", reason=paths[0].reason)]
+        if not patches.takes_templates(self.device):
+            cause = "fusion needs torch_npu 2.13.0 or later"
+            return [Path("eager op", reason=f"no template, because {cause}", cause=cause)]
         # Inductor names the type of a template's output, so software cannot encode that one. And a
         # 950's compiler crashes on a GEMM that both encodes and decodes.
         encodes_a = request.memory.a_computed and target.fp8 != "emulated"
@@ -62,7 +66,8 @@ class CompiledQuantizer(selector.Work):
     sizes: str  # a refusal holds for these alone
 
     def paths(self, chosen: Settings) -> Iterable[Path]:
-        configs = (plan_rows(level, None, False) for level in levels(self.target, chosen))
+        usable = levels(self.target, chosen) if patches.takes_templates(self.device) else ()
+        configs = (plan_rows(level, None, False) for level in usable)
         return [*dict.fromkeys(Path("triton", x) for x in configs), Path("unfused")]
 
     def check(self, path: Path) -> Check:
