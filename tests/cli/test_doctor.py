@@ -1,14 +1,20 @@
 """`doctor`, as a user runs it."""
 
 import json
+import re
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 from expecttest import assert_expected_inline
+from packaging.requirements import Requirement
 
 from tests.processes import DOUBLE, ROOT, run
+from torch_fp8_ascend.cli import main
 from torch_fp8_ascend.diagnostics.advice import anonymous
+from torch_fp8_ascend.runtime import environment, verdicts
+from torch_fp8_ascend.runtime.store import Store
 
 pytestmark = pytest.mark.host
 DOCTOR = "-m", "torch_fp8_ascend", "doctor"
@@ -86,6 +92,39 @@ def test_a_failure_is_one_row_with_advice(fault, expected, advice):
 def test_a_hang_is_one_row():
     found = report("--timeout", "3", "--only", "e4m3 copy", NPU_DOUBLE_FAULTS="hang")
     assert statuses(found) == [("timeout", "timeout")] and "raise --timeout" in found["advice"][0]
+
+
+def test_pypis_triton_ascend_cannot_compile(tmp_path):
+    stack = {"NPU_DOUBLE_TRITON_ASCEND": "3.2.0", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    found = report("--only", "compiled", TORCH_FP8_ASCEND_FORCE="torch", **stack)  # no self-checks
+    (advice,) = found["advice"]
+    assert not found["ok"] and "torch.compile cannot work" in advice and "3.2.1 or later" in advice
+
+
+def test_the_npu_extra_does_not_take_pypis_triton_ascend():
+    (line,) = re.findall(r"(?m)^npu = (.*)", (ROOT / "pyproject.toml").read_text())
+    versions = {x.name: x.specifier for x in map(Requirement, json.loads(line))}["triton-ascend"]
+    assert "3.2.0" not in versions and versions.contains("3.2.2.dev1", prereleases=True)
+
+
+def test_stored_failures_show_until_they_are_cleared(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    saved = Store("verdicts", environment.versions(torch.device("cpu")))
+    saved.add({"a good kernel": verdicts.PASSED, "a bad kernel": "3 elements are wrong"})
+    arguments = "--device=cpu", "--only", "environment"
+    done = run(sys.executable, *DOCTOR, *arguments)
+    assert done.returncode == 1 and "--clear-failures" in done.stdout.splitlines()[-1]
+    assert "a bad kernel: 3 elements are wrong" in done.stdout and "good" not in done.stdout
+    found = report(*arguments, "--clear-failures", python=sys.executable)
+    assert found["ok"] and found["stored_failures"] == {} and not saved.path.exists()
+
+
+@pytest.mark.parametrize("seconds", ["inf", "nan", "0"])
+def test_a_bad_timeout_is_one_line(capsys, seconds):
+    with pytest.raises(SystemExit, match="2"):
+        main(["doctor", "--timeout", seconds])
+    _usage, error = capsys.readouterr().err.split("torch-fp8-ascend doctor: error: ")
+    assert error == f"argument --timeout: must be above 0 and at most 2000000, but got {seconds}\n"
 
 
 def test_torch_npu_with_no_cann():

@@ -256,6 +256,54 @@ def test_capture_through_an_unchecked_path_asks_for_a_warm_up(monkeypatch):
     assert_matches(torch._scaled_mm(*call), oracle.scaled_mm(*call))
 
 
+@pytest.mark.npu
+def test_a_real_capture_asks_for_a_warm_up_and_then_works():
+    call, graph = plain_call(), torch.npu.NPUGraph()
+    with (
+        pytest.raises(RuntimeError, match="one warm-up call"),
+        torch.npu.graph(torch.npu.NPUGraph()),
+    ):
+        torch._scaled_mm(*call)
+    torch._scaled_mm(*call)
+    with torch.npu.graph(graph):
+        result = torch._scaled_mm(*call)
+    graph.replay()
+    assert_matches(result, oracle.scaled_mm(*call))
+
+
+@on_double
+@pytest.mark.parametrize(
+    ("mode", "fault", "why", "path"),
+    [
+        ("eager", "full-disk", "No space left", "triton"),
+        ("eager", "no-pybind11", "pybind11", "triton"),
+        ("compiled", "full-disk", "No space left", "template"),
+    ],
+)
+def test_a_fault_of_the_machine_ends_with_the_process(restart, faults, mode, fault, why, path):
+    faults.add(fault)
+    result, note, said = run(mode, torch._scaled_mm, *(call := plain_call()))
+    assert_matches(result, oracle.scaled_mm(*call))
+    assert note.path == "vendor" and why in said[0]
+    faults.clear()
+    restart()
+    assert not verdicts.stored_failures(result.device)
+    _, note, said = run(mode, torch._scaled_mm, *call)
+    assert (note.path, said) == (path, []) and "because" not in note.reason
+
+
+@on_double
+def test_once_failures_are_cleared_compiled_code_takes_the_fast_path(restart, faults):
+    faults.add("fp8-dot")
+    result, note, _ = run("compiled", torch._scaled_mm, *(call := plain_call()))
+    assert "because" in note.reason
+    faults.clear()
+    verdicts.clear(result.device)
+    restart()
+    _, note, said = run("compiled", torch._scaled_mm, *call)
+    assert (note.path, said) == ("template", []) and "because" not in note.reason
+
+
 @pytest.mark.accelerator
 def test_a_check_ignores_the_callers_state(monkeypatch):
     monkeypatch.setenv("TORCH_FP8_ASCEND_STRICT", "1")

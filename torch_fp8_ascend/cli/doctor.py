@@ -4,17 +4,16 @@ import argparse
 import importlib.util
 import json
 import textwrap
-from collections.abc import Mapping
 
 import torch
 from torch.utils._pytree import tree_map_only
 
 from torch_fp8_ascend.cli.arguments import seconds
 from torch_fp8_ascend.diagnostics import advice, probes
-from torch_fp8_ascend.diagnostics.advice import Row, anonymous
-from torch_fp8_ascend.diagnostics.probes import Outcome
+from torch_fp8_ascend.diagnostics.advice import anonymous
+from torch_fp8_ascend.diagnostics.probes import Outcome, Row
 
-_REPORT_VERSION = 1
+_VERSION = 1  # of the report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,47 +28,48 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=[probe.name for probe in probes.PROBES],
         help="run only the probes with these names",
     )
+    parser.add_argument(
+        "--clear-failures", dest="clear", action="store_true", help="forget stored verdicts first"
+    )
 
 
-def run(device_type: str | None, as_json: bool, timeout: float, only: list[str] | None) -> int:
+def run(
+    device_type: str | None, as_json: bool, timeout: float, only: list[str] | None, clear: bool
+) -> int:
     if device_type is None:  # an NPU that is installed but broken is what this command is for
         has_npu = importlib.util.find_spec("torch_npu") is not None
         device_type = "npu" if has_npu else "cuda" if torch.cuda.is_available() else "cpu"
     say = (lambda text: None) if as_json else lambda text: print(anonymous(text), flush=True)
-    found = probes.in_child(max(timeout, 60), probes.find_versions, device_type)
-    facts = advice.facts(device_type) | (found.value or {})
+    found = probes.in_child(max(timeout, 60), probes.survey, device_type, clear)
+    versions, stored = found.value or ({}, {})
+    facts = advice.facts(device_type) | versions
     say("\n".join(f"{name:<26}{value or 'not found'}" for name, value in facts.items()))
 
     say(f"\n{'probe':<26}{'stock':<10}ours")
     rows = []
     for probe in (x for x in probes.PROBES if only is None or x.name in only):
-        stock = None
-        if probe.has_stock:
-            stock = probes.in_child(timeout, probes.run_stock, device_type, probe)
-        rows.append(
-            Row(probe, stock, probes.in_child(timeout, probes.run_ours, device_type, probe))
-        )
+        rows.append(probes.run(probe, device_type, timeout))
         say(_as_text(rows[-1], with_details=found.status == "ok"))
 
     right = all(row.ours.status == "ok" for row in rows)
+    ok = right and not stored
     notes = advice.advise(device_type, found, rows)
+    notes += [f"Stored failure of {kernel}: {cause}" for kernel, cause in stored.items()]
     say("".join(f"\n{textwrap.fill(anonymous(line), 100)}\n" for line in notes))
     say(f"Our ops are {'right' if right else 'NOT working'} on {device_type}.")
+    if stored:
+        say("But the stored failures keep slower paths in use. To try again: --clear-failures.")
     if as_json:
         cells = [
             {"name": x.probe.name, "stock": _cell(x.stock), "ours": _cell(x.ours)} for x in rows
         ]
-        report = {
-            "version": _REPORT_VERSION,
-            "environment": facts,
-            "probes": cells,
-            "advice": notes,
-        }
-        print(json.dumps(tree_map_only(str, anonymous, report) | {"ok": right}, indent=2))
-    return 0 if right else 1
+        report = {"version": _VERSION, "environment": facts, "probes": cells, "advice": notes}
+        report |= {"stored_failures": stored, "ok": ok}
+        print(json.dumps(tree_map_only(str, anonymous, report), indent=2))
+    return 0 if ok else 1
 
 
-def _cell(outcome: Outcome | None) -> Mapping[str, str] | None:
+def _cell(outcome: Outcome | None) -> dict[str, str] | None:
     return None if outcome is None else {"status": outcome.status, "detail": outcome.detail}
 
 

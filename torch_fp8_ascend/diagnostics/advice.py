@@ -5,19 +5,11 @@ import getpass
 import os
 import platform
 import re
-from dataclasses import dataclass
 
-from torch_fp8_ascend.diagnostics.probes import Outcome, Probe
+from torch_fp8_ascend.diagnostics.probes import Outcome, Row
 from torch_fp8_ascend.runtime import environment
 
 _PACKAGES = ("torch-fp8-ascend", "torch", "torch-npu", "triton", "triton-ascend")
-
-
-@dataclass
-class Row:
-    probe: Probe
-    stock: Outcome | None
-    ours: Outcome
 
 
 def anonymous(text: str) -> str:
@@ -79,7 +71,12 @@ def advise(device_type: str, found: Outcome, rows: list[Row]) -> list[str]:
         )
     if any(x and x.status == "timeout" for row in rows for x in (row.stock, row.ours)):
         advice.append("A probe ran out of time. If the machine is busy, raise --timeout.")
-    if failed := [row.probe.name for row in rows if row.ours.status != "ok"]:
+    if old := [row for row in rows if "cannot import name 'extension'" in row.ours.detail]:
+        advice.append(
+            "torch.compile cannot work here, with or without this package: this torch_npu needs "
+            "Triton-Ascend 3.2.1 or later, and PyPI's is 3.2.0. Install it from Huawei's index."
+        )
+    if failed := [row.probe.name for row in rows if row.ours.status != "ok" and row not in old]:
         advice.append(
             f"Our ops failed: {', '.join(failed)}. Please send this report. Meanwhile, try "
             "TORCH_FP8_ASCEND_FORCE=bytes, or else =torch, and run doctor again."

@@ -13,35 +13,37 @@ from torch_fp8_ascend.testing.gemms import Gemms
 
 _GEMM = Gemms(16, 16, 32, out=FP32)
 _MX = replace(_GEMM, k=64, recipes=("1x32", "1x32"), layouts=("pairs", "pairs"))
-_CALLS = {
+_PLAIN = replace(_GEMM, recipes=("tensorwise",) * 2, out=E4M3, styles=(BARE, BARE), style_rest=BARE)
+_GEMMS = {
     "large": replace(_GEMM, m=528, n=272, k=144),
     "split_sum": replace(_GEMM, m=3, k=8192),
     "block_scales": replace(_GEMM, n=256, k=256, recipes=("1x128", "128x128")),
     "fp4": replace(_MX, layouts=("swizzled", "swizzled"), dtypes=(FP4, FP4)),
     "grouped": replace(_GEMM, m=24, form="m", groups=2, ends=(7, 24)),
 }
+_CONVERSIONS = {
+    "tensor": Conversions("cast", "tensorwise", 1, 257, FP32),
+    "copy": Conversions("dequantize", "tensorwise", 2, 257, FP32, style=Style("neither")),
+    "cast_round_trip": Conversions("cast", "tensorwise", 2, 257, FP32, hard=True),
+    "pointwise": Conversions("dequantize", "rowwise", 2, 257, FP32),
+    "amax": Conversions("quantize", "rowwise", 1, 257, FP32),
+}
+OURS_ALONE = (*_GEMMS, "compiled", "task_queue")  # stock has nothing like these
 
 
-def run(name: str, device: torch.device, *dtypes: torch.dtype) -> None:
-    if name in _OTHERS:
-        return _OTHERS[name](device)
-    first = dtypes[0] if dtypes else E4M3
-    variant = _CALLS | {
-        "tensor": Conversions("cast", "tensorwise", 1, 257, FP32, first),
-        "copy": Conversions(
-            "dequantize", "tensorwise", 2, 257, FP32, first, style=Style("neither")
-        ),
-        "cast_round_trip": Conversions("cast", "tensorwise", 2, 257, FP32, first, hard=True),
-        "pointwise": Conversions("dequantize", "rowwise", 2, 257, FP32, first),
-        "amax": Conversions("quantize", "rowwise", 1, 257, FP32, first),
-        "dot": replace(_GEMM, dtypes=(first, (dtypes or [E4M3])[-1])),
-        "dot_scaled": replace(_MX, dtypes=(first, first)),
-    }
-    case = variant[name].draw(random.Random(0), "coarse").on(device)
+def drawn(name: str, device: torch.device, *dtypes: torch.dtype) -> None:
+    """A probe that has no function of its own."""
+    if name in _CONVERSIONS:
+        calls: Conversions | Gemms = replace(_CONVERSIONS[name], narrow=dtypes[0])
+    elif name in _GEMMS:
+        calls = _GEMMS[name]
+    else:
+        calls = replace(_GEMM if name == "dot" else _MX, dtypes=(dtypes[0], dtypes[-1]))
+    case = calls.draw(random.Random(0), "coarse").on(device)
     case.check(case())
 
 
-def _environment(device: torch.device) -> None:
+def environment(device: torch.device) -> None:
     """Getting here shows that the ops are enabled on a chip that we serve."""
     doubled = torch.full((1,), 2.0, dtype=FP32, device=device) * 2
     assert_matches(doubled, Expected(torch.tensor([4.0]).numpy(), 0.0, FP32))
@@ -49,20 +51,17 @@ def _environment(device: torch.device) -> None:
 
 def plain_call(device: torch.device) -> None:
     """With no `out_dtype`."""
-    plain = replace(
-        _GEMM, recipes=("tensorwise",) * 2, out=E4M3, styles=(BARE,) * 2, style_rest=BARE
-    )
-    case = plain.draw(random.Random(0), "coarse").on(device)
+    case = _PLAIN.draw(random.Random(0), "coarse").on(device)
     case.check([torch._scaled_mm(*case.args[:4])])
 
 
-def _compiled(device: torch.device) -> None:
+def compiled(device: torch.device) -> None:
     case = replace(_GEMM, m=24, n=32, k=64, form="layer").draw(random.Random(0)).on(device)
     with patches.inductor_on(device):
         case.check([torch.compile(case.op, fullgraph=True)(*case.args)])
 
 
-def _task_queue(device: torch.device) -> None:
+def task_queue(device: torch.device) -> None:
     """Each op reads what one of the other kind has just written, and nothing waits in between."""
     case, rounds = _GEMM.draw(random.Random(0), "coarse").on(device), 50
     a, b, scale_a, *rest = case.args
@@ -72,11 +71,3 @@ def _task_queue(device: torch.device) -> None:
         total = total + torch._scaled_mm(a, b, scales, *rest)
     (once,), times = case.right, 1.5 * rounds
     assert_matches(total, Expected(once.value * times, once.error * times * rounds, FP32))
-
-
-_OTHERS = {
-    "environment": _environment,
-    "plain_call": plain_call,
-    "compiled": _compiled,
-    "task_queue": _task_queue,
-}

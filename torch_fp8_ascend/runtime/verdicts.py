@@ -109,6 +109,12 @@ def stored_failures(device: torch.device) -> dict[str, str]:
     return {key: found for key, found in entries.items() if found != PASSED and key != _IDENTITY}
 
 
+def clear(device: torch.device) -> None:
+    """The identity goes too, or Inductor would serve code that avoids the failed kernels."""
+    store(device).path.unlink(missing_ok=True)
+    store(device).entries.clear()
+
+
 def cache_key(device: torch.device) -> object:
     """Compiled code holds only with the verdicts that it was made under.
 
