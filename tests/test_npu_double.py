@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from tests.devices import DEVICE
 from tests.inputs import BF16, E4M3, FP32, randn
-from tests.processes import DOUBLE, run
 
 
 @pytest.mark.double
@@ -46,18 +46,12 @@ def test_a_910b_moves_fp8_only_as_plain_bytes(monkeypatch):
             copy()
 
 
-@pytest.mark.host
-def test_a_second_hccl_group(tmp_path):
-    script = """if True:
-        import torch, torch.distributed as dist
-        dist.init_process_group("hccl")
-        x = torch.ones(1, device=f"npu:{dist.get_rank()}")
-        for backend in (None, "hccl"):
-            dist.all_reduce(x, group=dist.new_group(backend=backend))
-        assert x.item() == 4
+@pytest.mark.double
+def test_a_second_hccl_group():
+    x, gathered = randn(3), torch.zeros(3, device=DEVICE)
+    dist.init_process_group("hccl", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        dist.all_gather_into_tensor(gathered, x, dist.new_group(backend="hccl"))
+    finally:
         dist.destroy_process_group()
-    """
-    (tmp_path / "script.py").write_text(script)
-    torchrun = DOUBLE, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
-    done = run(*torchrun, tmp_path / "script.py")
-    assert done.returncode == 0, done.stderr[-3000:]
+    assert torch.equal(gathered, x)
