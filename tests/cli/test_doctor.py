@@ -113,7 +113,7 @@ def test_stored_failures_show_until_they_are_cleared(monkeypatch, tmp_path):
     saved.add({"a good kernel": verdicts.PASSED, "a bad kernel": "3 elements are wrong"})
     arguments = "--device=cpu", "--only", "environment"
     done = run(sys.executable, *DOCTOR, *arguments)
-    assert done.returncode == 1 and "--clear-failures" in done.stdout.splitlines()[-1]
+    assert done.returncode == 0 and "--clear-failures" in done.stdout.splitlines()[-1]
     assert "a bad kernel: 3 elements are wrong" in done.stdout and "good" not in done.stdout
     found = report(*arguments, "--clear-failures", python=sys.executable)
     assert found["ok"] and found["stored_failures"] == {} and not saved.path.exists()

@@ -52,7 +52,6 @@ def run(
         say(_as_text(rows[-1], with_details=found.status == "ok"))
 
     right = all(row.ours.status == "ok" for row in rows)
-    ok = right and not stored
     notes = advice.advise(device_type, found, rows)
     notes += [f"Stored failure of {kernel}: {cause}" for kernel, cause in stored.items()]
     say("".join(f"\n{textwrap.fill(anonymous(line), 100)}\n" for line in notes))
@@ -64,9 +63,9 @@ def run(
             {"name": x.probe.name, "stock": _cell(x.stock), "ours": _cell(x.ours)} for x in rows
         ]
         report = {"version": _VERSION, "environment": facts, "probes": cells, "advice": notes}
-        report |= {"stored_failures": stored, "ok": ok}
+        report |= {"stored_failures": stored, "ok": right}
         print(json.dumps(tree_map_only(str, anonymous, report), indent=2))
-    return 0 if ok else 1
+    return 0 if right else 1
 
 
 def _cell(outcome: Outcome | None) -> dict[str, str] | None:
