@@ -1,12 +1,14 @@
+import copy
+
 import pytest
 import torch
 
 import torch_fp8_ascend as fp8
-from tests.compiling import compiled
+from tests.compiling import compiled, run_compiled
 from tests.devices import DEVICE, launches
 from tests.inputs import BF16, FP16, FP32
 from tests.nn import expected
-from tests.nn.expected import ACTIVATIONS, RECIPES
+from tests.nn.expected import ACTIVATIONS, RECIPES, raw, snapshot
 from tests.nn.models import K, N, fp8_layer, uneven
 from torch_fp8_ascend.testing.formats import Expected, assert_matches, values
 

@@ -17,21 +17,19 @@ class Settings(NamedTuple):
 
 
 def settings() -> Settings:
-    # Every call reads these, and `os.environ.get` raises and catches for each that is unset.
-    get = os.environ._data.get  # type: ignore[attr-defined]
+    get = os.environ.get
     return _parsed(
-        get(b"TORCH_FP8_ASCEND_BACKEND", b""),
-        get(b"TORCH_FP8_ASCEND_FORCE", b""),
-        get(b"TORCH_FP8_ASCEND_STRICT", b""),
+        get("TORCH_FP8_ASCEND_BACKEND"),
+        get("TORCH_FP8_ASCEND_FORCE"),
+        get("TORCH_FP8_ASCEND_STRICT"),
     )
 
 
 @functools.cache
-def _parsed(*values: bytes) -> Settings:
-    backend, force, strict = map(os.fsdecode, values)
+def _parsed(backend: str | None, force: str | None, strict: str | None) -> Settings:
     for name, value, accepted in (("BACKEND", backend, _BACKENDS), ("FORCE", force, FORCED[1:])):
         if value and value not in accepted:
             raise ScaledMMError(
                 f"TORCH_FP8_ASCEND_{name} must be {one_of(accepted)}, but got {value!r}"
             )
-    return Settings(backend or "auto", force, strict == "1")
+    return Settings(backend or "auto", force or "", strict == "1")
