@@ -1,5 +1,6 @@
 # With CANN in the environment, this is an Ascend machine: its Python is used as it is.
 # Anywhere else, everything is installed into .venv. The test rigs always go into .venv/rigs.
+SHELL := bash
 RIGS := .venv/rigs
 ON_ASCEND := $(filter-out $(CURDIR)/$(RIGS)/cann,$(ASCEND_HOME_PATH))
 PYTHON ?= python3
@@ -15,9 +16,9 @@ endif
 unexport PYTHONDONTWRITEBYTECODE
 WORKERS ?= 2
 # The tests run in parallel processes, which threads would only slow.
-test-device test-double ascend-check: export OMP_NUM_THREADS = 1
+test quick test-device test-double ascend-check: export OMP_NUM_THREADS = 1
 
-.PHONY: setup demo test format lint test-device test-double ascend-check ascend-speed npu-double bench
+.PHONY: setup demo test quick format lint test-device test-double ascend-check ascend-speed npu-double bench
 
 setup: $(RIGS)/python
 
@@ -65,7 +66,23 @@ demo: setup
 # Two steps run at a time, so that one fills the cores that the other leaves idle.
 test: setup
 	$(MAKE) --jobs=2 --output-sync $(RIGS)/clients npu-double $(RIGS)/ascend/.installed
-	$(MAKE) --jobs=2 --output-sync lint test-device test-double ascend-check
+	$(MAKE) --jobs=2 --output-sync lint test-device test-double ascend-check ascend-speed
+
+quick: setup
+	$(MAKE) --jobs=2 --output-sync npu-double $(RIGS)/ascend/.installed
+	$(MAKE) --jobs=2 --output-sync lint quick-double quick-device quick-ascend
+
+quick-device:
+	$(PY) -m pytest -q -m 'not host' tests/backends/test_plan.py tests/released \
+	    tests/ops/test_{scaled_mm,blocks,grouped,parts,quantize}.py
+
+quick-double:
+	tests/npu_double/run -m pytest -q -m 'not host' tests/ops/test_{npu,reported_faults}.py \
+	    tests/lowerings/test_fusion_npu.py tests/runtime/test_refusals.py
+
+quick-ascend:
+	$(PY) -m tests.ascend_compile.check Ascend950PR_9599 core
+	$(PY) -m tests.ascend_compile.check Ascend910B4 core
 
 format: setup
 	$(PY) -m ruff check --fix-only .

@@ -17,8 +17,8 @@ CORES = {A950: "36", A910B: "20"}
 # Each share is collected by a process of its own.
 SHARES = (
     (A950, "gemm", "eager_op", "grouped", "block"),
-    (A950, "fusion", "block_fusion", "fallback"),
-    (A910B, "byte"),
+    (A950, "core", "fusion", "block_fusion", "fallback"),
+    (A910B, "core", "byte"),
 )
 
 

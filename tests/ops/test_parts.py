@@ -63,3 +63,18 @@ def test_a_template_carries_only_the_functions_that_it_calls(m):
         assert carried and {x.name for x in carried} <= named, kernel.name
         assert DEVICE == "cuda" or not re.search("asm|descriptor", source)
     assert m == 4 or "tl.dot" not in sources[0]
+
+
+@pytest.mark.host
+def test_triton_ascend_caches_a_kernel_by_its_parts(tmp_path):
+    script = """
+import torch
+from torch_fp8_ascend.kernels.assembly import assemble
+from torch_fp8_ascend.kernels.gemm import dots, mainloops
+import triton.backends
+assert "ascend" in triton.backends.backends
+print(len({assemble(mainloops.plain_loop, DOT=x).cache_key for x in (dots.fp8_dot, dots.fp4_dot)}))
+"""
+    rig = {"PYTHONPATH": str(ROOT / ".venv/rigs/ascend"), "TRITON_INTERPRET": "0"}
+    done = run(sys.executable, "-c", script, **rig)
+    assert done.stdout.split()[-1:] == ["2"], done.stderr
