@@ -22,7 +22,7 @@ class Entry(NamedTuple):
     work: Any  # its Gemm, or a recipe's name
     path: Path
     replays: Sequence[Callable[..., None]]  # none, if later calls must take the long way too
-    buffers: Sequence[tuple[torch.Size, torch.dtype]]  # its results, then any scratch
+    buffers: Sequence[tuple[tuple[int, ...], torch.dtype]]  # its results, then any scratch
     results: int
 
 
@@ -97,7 +97,7 @@ class Signature:
         replays = [] if None in sources else list(map(self._key[1].replay, launches, sources))
         if len(entries) >= _MOST_ENTRIES:
             entries.clear()
-        layouts = [(buffer.shape, buffer.dtype) for buffer in buffers]
+        layouts = [(tuple(x.shape), x.dtype) for x in buffers]  # a torch.Size is slower to parse
         entries[self._key] = Entry(work, path, replays, layouts, len(results))
 
 
