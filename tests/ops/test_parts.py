@@ -2,6 +2,7 @@
 
 import ast
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from tests.compiling import compiled
 from tests.devices import DEVICE, launches
 from tests.gated import gated_mm
 from tests.inputs import DEEPSEEK, E4M3, block_call, gemm_inputs, grouped_call, randn, scale
+from tests.processes import ROOT, run
 from torch_fp8_ascend.testing import oracle
 from torch_fp8_ascend.testing.formats import values
 
@@ -66,9 +68,8 @@ def test_a_template_carries_only_the_functions_that_it_calls(m):
 
 
 @pytest.mark.host
-def test_triton_ascend_caches_a_kernel_by_its_parts(tmp_path):
+def test_triton_ascend_caches_a_kernel_by_its_parts():
     script = """
-import torch
 from torch_fp8_ascend.kernels.assembly import assemble
 from torch_fp8_ascend.kernels.gemm import dots, mainloops
 import triton.backends
