@@ -53,7 +53,7 @@ $(RIGS)/ascend/.installed: tests/ascend_compile/requirements.txt | setup
 	$(INSTALL_RIG) --requirement $<
 	touch $@
 
-$(RIGS)/cann/.built: tests/npu_double/cann.c tests/npu_double/build_cann.py $(RIGS)/npu/.installed
+$(RIGS)/cann/.built: $(wildcard tests/npu_double/*.c) tests/npu_double/build_cann.py $(RIGS)/npu/.installed
 	$(PY) tests/npu_double/build_cann.py $(RIGS)/npu/torch_npu $(@D)
 	touch $@
 

@@ -106,26 +106,31 @@ int aclnnQuantMatmulV5GetWorkspaceSize(Tensor *a, Tensor *b, Tensor *scale_a, Te
   return BAD_PARAMETER;
 }
 
-/* Format casts of a one-byte matrix. NZ holds it as strips 32 columns wide, with the rows of each
+#include "vendor.c"
+
+/* Format casts of one-byte matrices. NZ holds one as strips 32 columns wide, with the rows of each
  * padded to a multiple of 16. */
 
 int aclnnNpuFormatCastCalculateSizeAndFormat(Tensor *source, int format, int dtype,
                                              int64_t **sizes, uint64_t *rank, int *actual_format) {
-  if (source->rank != 2) return BAD_PARAMETER;
-  const int64_t nz[] = {(source->sizes[1] + 31) / 32, (source->sizes[0] + 15) / 16, 16, 32};
-  *rank = format == FORMAT_NZ ? 4 : 2;
-  *sizes = memcpy(malloc(sizeof nz), format == FORMAT_NZ ? nz : source->sizes, sizeof nz);
+  if (source->rank != 2 && source->rank != 3) return BAD_PARAMETER;
+  const int64_t stacked = source->rank - 2, *matrix = source->sizes + stacked;
+  const int64_t nz[] = {(matrix[1] + 31) / 32, (matrix[0] + 15) / 16, 16, 32};
+  *rank = source->rank + (format == FORMAT_NZ ? 2 : 0);
+  *sizes = memcpy(malloc(sizeof source->sizes), source->sizes, sizeof source->sizes);
+  if (format == FORMAT_NZ) memcpy(*sizes + stacked, nz, sizeof nz);
   *actual_format = format;
   return OK;
 }
 
 int aclnnNpuFormatCastGetWorkspaceSize(Tensor *source, Tensor *target, uint64_t *workspace,
                                        void **executor) {
-  const int64_t rows = source->sizes[0], columns = source->sizes[1];
-  const int64_t strip = (rows + 15) / 16 * 16 * 32;
-  for (int64_t row = 0; row < rows; row++) {
+  const int64_t rows = source->sizes[source->rank - 2], columns = source->sizes[source->rank - 1];
+  const int64_t strip = (rows + 15) / 16 * 16 * 32, matrix = (columns + 31) / 32 * strip;
+  for (int64_t row = 0; row < rows * (source->rank == 3 ? source->sizes[0] : 1); row++) {
     for (int64_t column = 0; column < columns; column++) {
-      const int64_t nd = row * columns + column, nz = column / 32 * strip + row * 32 + column % 32;
+      const int64_t nd = row * columns + column;
+      const int64_t nz = row / rows * matrix + column / 32 * strip + row % rows * 32 + column % 32;
       target->data[target->format == FORMAT_NZ ? nz : nd] =
           source->data[source->format == FORMAT_NZ ? nz : nd];
     }
