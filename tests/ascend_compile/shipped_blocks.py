@@ -1,6 +1,8 @@
 """Every kernel that the package ships for block scales and for groups."""
 
 import itertools
+import os
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -95,6 +97,16 @@ def grouped_jobs():
             f"grouped along {cut}, {' by '.join(recipes_)}, {layout}{'' if native else ', mixed'}"
         )
         yield from at_every_tile(name, native, torch._scaled_grouped_mm, *call)
+    yield from tail_jobs()
+
+
+def tail_jobs():
+    for n, out_dtype in itertools.product((48, 41), (BF16, FP32)):
+        call = *grouped_call(1, "m", (7, 30), (48, n, 64), ("rowwise",) * 2), None, None, out_dtype
+        with mock.patch.dict(os.environ, TORCH_FP8_ASCEND_BACKEND="vendor"):
+            name = f"zeros after the vendor's groups, N={n}, {out_dtype}"
+            jobs = list(every_launch(name, torch._scaled_grouped_mm, *call))
+        yield from jobs
 
 
 def block_fusion_jobs():

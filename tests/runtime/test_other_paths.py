@@ -14,6 +14,7 @@ from tests.inputs import (
     DEEPSEEK,
     E4M3,
     E5M2,
+    FP4,
     FP16,
     FP32,
     MX,
@@ -155,15 +156,20 @@ def routed_calls():
     yield "vendor", rowwise(512, bias=randn(32, dtype=BF16))
     yield "vendor", (*block_call(1, (512, 128, 256), DEEPSEEK), None, None, FP32)
     yield "vendor", (*block_call(1, (512, 32, 64), MX, "pairs"), None, None, FP16)
+    yield "vendor", (*block_call(1, (512, 32, 96), MX, "swizzled", PAIRS[3]), None, None, FP16)
+    yield "vendor", (*block_call(1, (512, 32, 64), MX, "swizzled", (FP4, FP4)), None, None, FP32)
+    yield "vendor", rowwise(512, PAIRS[2], bias=randn(32))
+    yield "triton", rowwise(511, PAIRS[2])
     yield "triton", rowwise(511)
     yield "triton", rowwise(512, out_dtype=E4M3)
     yield "triton", rowwise(512, PAIRS[3])
-    yield "triton", (*block_call(1, (512, 32, 64), MX, "swizzled"), None, None, FP16)
 
 
 @pytest.mark.npu
 @pytest.mark.parametrize("mode", ["eager", "compiled"])
-def test_untuned_only_large_gemms_that_it_served_stay_with_the_vendor(monkeypatch, mode):
+def test_untuned_the_vendor_gets_large_gemms_that_it_served_or_that_ours_are_slow_at(
+    monkeypatch, mode
+):
     def run_all(calls):
         return [torch._scaled_mm(*call) for call in calls]
 

@@ -24,6 +24,7 @@ class Memory:
     scales_k_major: bool = False  # both operands' block scales are
     long_offsets: bool = False
     out_aligned: bool = False
+    b_nz: bool = False  # B is in an NPU's NZ format, which only the vendor's kernel reads
 
 
 @dataclass(frozen=True)

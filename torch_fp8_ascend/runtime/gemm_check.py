@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from torch_fp8_ascend.backends.ascend.nz import to_nz
 from torch_fp8_ascend.backends.request import Request
 from torch_fp8_ascend.backends.target import Target
 from torch_fp8_ascend.kernels.config import Tile
@@ -26,6 +27,7 @@ _GROUPS = 4
 def eager_check(target: Target, device: torch.device, request: Request, path: Path) -> Check:
     # v2 names its recipes, so no size can change what the probe means. Only v1 has `scale_result`.
     probe = replace(probe_for(target, request, path), v2=True)
+    nz = request.memory.b_nz and path.kind == "vendor"  # which is another kernel
 
     def run() -> None:
         case = probe.draw(random.Random(0), "probe").on(device)
@@ -34,10 +36,10 @@ def eager_check(target: Target, device: torch.device, request: Request, path: Pa
         else:
             call = (calls.bind_grouped_v2 if request.gemm.groups else calls.bind_v2)(*case.args)
             call, gemm = replace(call, scale_result=case.extra), describe(call)
-        inputs, _ = gemm_execution.lay_out(call, gemm)
+        inputs, _ = gemm_execution.lay_out(replace(call, b=to_nz(call.b)) if nz else call, gemm)
         case.check(gemm_execution.run(target, gemm, inputs, path)[:1])
 
-    return Check(f"eager {path.name}: {probe} {path.config!r}", run)
+    return Check(f"eager {path.name}{' NZ' * nz}: {probe} {path.config!r}", run)
 
 
 def probe_for(target: Target, request: Request, path: Path) -> Gemms:

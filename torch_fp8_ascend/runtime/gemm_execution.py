@@ -1,7 +1,10 @@
 """Lays a GEMM's tensors out, and runs it on a given path."""
 
+from dataclasses import replace
+
 import torch
 
+from torch_fp8_ascend.backends.ascend.nz import plain_format, stays_nz
 from torch_fp8_ascend.backends.request import Memory, Request
 from torch_fp8_ascend.backends.target import Target
 from torch_fp8_ascend.kernels.launch import Launch
@@ -26,8 +29,10 @@ from torch_fp8_ascend.scaling.sizes import (
 def lay_out(
     call: Call[torch.Tensor], gemm: Gemm, out: torch.Tensor | None = None
 ) -> tuple[Inputs, Request]:
-    a, a_k_major, a_scales_k_major = _lay_out(call.a, call.scaling_a, gemm.a)
-    b, b_k_major, b_scales_k_major = _lay_out(call.b, call.scaling_b, gemm.b)
+    b_nz = stays_nz(call.b, gemm)
+    weight = call.b if b_nz else plain_format(call.b)
+    a, a_k_major, a_scales_k_major = _lay_out(plain_format(call.a), call.scaling_a, gemm.a)
+    b, b_k_major, b_scales_k_major = _lay_out(weight, call.scaling_b, gemm.b)
     vectors = call.bias, call.scale_result if gemm.out_dtype in FP8_MAX else None, call.offs
     many_results = torch.Size(gemm.out_shape).numel() > MAX_DIMENSION
     row_bytes = gemm.n * gemm.out_dtype.itemsize
@@ -38,6 +43,7 @@ def lay_out(
         scales_k_major=a_scales_k_major and b_scales_k_major,
         long_offsets=many_results or needs_long_offsets(a.data, b.data, a.blocks, b.blocks, out),
         out_aligned=row_bytes % ALIGNMENT == 0 if out is None else _is_aligned(out),
+        b_nz=b_nz,
     )
     inputs = Inputs(a, b, *(None if x is None else vector(x) for x in vectors))
     return inputs, Request.of(call, gemm, memory)
@@ -47,13 +53,24 @@ def run(
     target: Target, gemm: Gemm, inputs: Inputs, path: Path, out: torch.Tensor | None = None
 ) -> tuple[torch.Tensor, list[Launch]]:
     """The result, which only our own kernels write into `out`, and their launches."""
-    if path.kind == "torch":
-        return codecs.encode(unrounded(gemm, inputs), gemm.out_dtype), []
     if path.kind == "vendor" and target.vendor:
+        if inputs.offs is not None:  # a running maximum, since CANN lists no cummax for a 950
+            ends = inputs.offs.expand(len(inputs.offs), -1).tril().amax(1).clamp(0, gemm.m)
+            inputs = replace(inputs, offs=ends.long())
         result = target.vendor.run(gemm, inputs)
+        if inputs.offs is not None:
+            from torch_fp8_ascend.kernels.gemm.tail import zero_tail_kernel  # imports Triton
+
+            grid, block = (target.vector.programs, 1, 1), target.vector.block
+            sizes = {"groups": len(ends), "N": gemm.n, "size": result.numel(), "BLOCK": block}
+            launch = Launch(zero_tail_kernel, grid, out=result, ends=inputs.offs, **sizes)
+            launch_all(target, path, result.device, [launch])
         if result.dtype != gemm.out_dtype:
             result = torch.ops.fp8_ascend.cast.default(result, result.new_ones(1), gemm.out_dtype)
         return result, []
+    inputs = replace(inputs, b=replace(inputs.b, data=plain_format(inputs.b.data)))
+    if path.kind == "torch":
+        return codecs.encode(unrounded(gemm, inputs), gemm.out_dtype), []
     if out is None:
         out = inputs.a.data.new_empty(gemm.out_shape, dtype=gemm.out_dtype)
     launches = target.builder(gemm, path.config).launches(inputs, out)

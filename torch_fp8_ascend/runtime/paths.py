@@ -43,7 +43,8 @@ def gemm_paths(
     target: Target, device: torch.device, request: Request, chosen: Settings
 ) -> Iterator[Path]:
     fastest = tuning.fastest(device, request.gemm)
-    if fastest and not (chosen.backend == "vendor" and _vendor_path(target, request, chosen)):
+    wants_vendor = chosen.backend == "vendor" or request.memory.b_nz  # `tune` times no NZ weight
+    if fastest and not (wants_vendor and _vendor_path(target, request, chosen)):
         for path in every_gemm_path(target, request, chosen):
             if path.name == fastest:
                 yield replace(path, reason=f"tune found it fastest: {fastest}")
@@ -57,7 +58,7 @@ def untuned_gemm_paths(target: Target, request: Request, chosen: Settings) -> It
     if to_vendor and chosen.backend == "vendor":
         yield replace(to_vendor, reason="TORCH_FP8_ASCEND_BACKEND is vendor")
     elif to_vendor and target.vendor and target.vendor.is_default(request):
-        yield replace(to_vendor, reason="a large GEMM that the vendor's kernel served")
+        yield replace(to_vendor, reason="the vendor's kernel is the default for this call")
     is_refused = chosen.backend == "vendor" and not to_vendor
     refused = ", as the vendor's kernel does not take this call" if is_refused else ""
     for level in levels(target, chosen):

@@ -10,7 +10,6 @@ from torch_fp8_ascend.scaling.sizes import contiguous_dim
 
 def rows_by_k(operand: torch.Tensor, k_dim: int) -> tuple[torch.Tensor, bool]:
     """The operand as (..., rows, K) with one of those two contiguous, and whether it is K."""
-    operand = plain_format(operand)
     if operand.dtype == FP4:
         operand = operand.view(torch.uint8)
     if k_dim == 0:

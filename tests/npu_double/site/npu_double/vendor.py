@@ -124,7 +124,7 @@ def is_transposed(tensor, dim=-2):
 
 
 def check_types(a, b, scale_a, nz):
-    require(a.dtype in FP8 and b.dtype in FP8 or a.dtype == b.dtype == FP4, "bad operand types")
+    require((a.dtype in FP8 and b.dtype in FP8) or a.dtype == b.dtype == FP4, "bad operand types")
     require(a.dtype != FP4 or scale_a.dtype == E8M0, "FP4 needs MX scales")
     if nz:
         require(a.dtype == b.dtype == E4M3 and scale_a.dtype == E8M0, "NZ takes only e4m3 in MX")
