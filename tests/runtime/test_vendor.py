@@ -162,7 +162,7 @@ def test_cann_has_a_limit_on_groups(monkeypatch, forced, groups, first):
 
 
 @pytest.mark.parametrize("ends", [(30, 10, 35), (-5, 2**31 - 1, 7), (-(2**31), -1, -9), (0, 0, 40)])
-def test_bad_offsets_are_clamped_with_no_wait_for_the_device(forced, ends):
+def test_bad_offsets_are_clamped_with_no_pass_over_the_result(forced, ends):
     import npu_double
 
     a, b, *scales, _ = grouped_call(1, "m", (10, 10, 20), (40, 500, 64), MX, "pairs")
@@ -171,6 +171,20 @@ def test_bad_offsets_are_clamped_with_no_wait_for_the_device(forced, ends):
         result = torch._scaled_grouped_mm(*call)
     small_ops = {name.split(".")[1] for name in npu_double.vendor_ops if "." in name}
     assert ran == [GROUPED, TAIL] and small_ops == {"tril", "amax", "clamp", "_to_copy"}
+    assert_matches(result, oracle.grouped_mm(*call))
+
+
+def test_a_captured_graph_follows_new_offsets(forced):
+    """The double fails a capture in which the host waits."""
+    call = experts(40, MX, "swizzled")[:5]
+    graph, right = torch.npu.NPUGraph(), call[4].clone()
+    call[4].copy_(offsets(40, 40, 40))
+    with kernels() as ran, torch.npu.graph(graph):
+        result = torch._scaled_grouped_mm(*call)
+    graph.replay()
+    call[4].copy_(right)
+    graph.replay()
+    assert ran == [GROUPED, TAIL]
     assert_matches(result, oracle.grouped_mm(*call))
 
 

@@ -1,6 +1,7 @@
 """The 950's scaled GEMMs, dense and grouped: the refusals in CANN's manual, and the product."""
 
 import ctypes
+import functools
 import itertools
 import math
 
@@ -8,6 +9,7 @@ import ml_dtypes
 import numpy as np
 
 import npu_double
+from npu_double import graphs
 
 TYPES = {
     0: np.float32,
@@ -49,6 +51,10 @@ class Tensor(ctypes.Structure):
         else:
             memory = self.bytes(self.offset * dtype.itemsize, length * dtype.itemsize)
         return np.ndarray(shape, dtype, memory, strides=[x * dtype.itemsize for x in strides])
+
+    def copy(self):
+        """torch_npu frees its own before a graph is replayed."""
+        return Tensor.from_buffer_copy(self)
 
     def bytes(self, start, length):
         return np.ctypeslib.as_array((ctypes.c_uint8 * length).from_address(self.data + start))
@@ -170,14 +176,20 @@ def serve(slot, name, kernel, parameters):
     """Gives the callback that C now holds, which must be kept alive."""
     nz = name.endswith("Nz")
 
+    def run(given):
+        kernel(*(x.array() if isinstance(x, Tensor) else x for x in given), nz)
+
     @ctypes.CFUNCTYPE(ctypes.c_void_p, *parameters)
     def entry(*arguments):
         npu_double.vendor_ops.append(name)
         try:
-            given = [x if isinstance(x, int) else x.contents if x else None for x in arguments]
+            given = [x if isinstance(x, int) else x[0].copy() if x else None for x in arguments]
             formats = [isinstance(x, Tensor) and x.format == NZ for x in given]
             require(formats.pop(1) == nz and not any(formats), "a tensor is in the wrong format")
-            kernel(*(x.array() if isinstance(x, Tensor) else x for x in given), nz)
+            if slot == "vendor_gemm":  # which cann.c captures
+                run(given)
+            else:
+                graphs.issue(functools.partial(run, given))
         except Exception as error:  # ctypes would print it, and report success
             refusal.value = repr(error).encode()[:199]
             return ctypes.addressof(refusal)
