@@ -3,11 +3,11 @@
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch._inductor import lowering
 from torch._inductor.utils import is_view
+from torch._ops import OpOverload
 from torch.fx import Node
 
 from torch_fp8_ascend.lowerings.epilogues import is_pointwise
@@ -64,6 +64,11 @@ class Chain:
             and any(self._is_outside(user) and not besides(user) for user in node.users)
         ]
 
+    def buffer_for(self, node: Node) -> tuple[Expr, Node | None]:
+        """Equal values share one, unless the caller or an op made in-place later may write to it."""
+        base = viewed_node(node)
+        return self.interior[node][1], None if self._is_only_read(base) else base
+
     def shares_a_pass(self) -> bool:
         """Whether training's second amax or transposed copy is near: Inductor joins those."""
         sources = [leaf.value[0] for leaf in self.leaves if leaf.axes == Axes.BOTH]
@@ -75,6 +80,14 @@ class Chain:
 
     def work_per_element(self) -> int:
         return sum(Axes.K in expr.axes for expr in walk(self.roots))
+
+    def _is_only_read(self, node: Node) -> bool:
+        return all(
+            self._is_only_read(user)
+            if _is_alias(user)
+            else user in self.interior or is_gemm(user) or _is_pointwise(user)
+            for user in node.users
+        )
 
     def _is_outside(self, user: Node) -> bool:
         if isinstance(user.meta.get("val"), (tuple, list)) and user.op != "output" and user.users:
@@ -129,23 +142,24 @@ def follows_gemm(node: Node) -> bool:
         node = pending.pop()
         if is_gemm(node):
             return True
-        if node not in seen and (packet(node) in RESHAPES or _is_pointwise(node.target)):
+        if node not in seen and (packet(node) in RESHAPES or _is_pointwise(node)):
             seen.add(node)
             pending.extend(node.all_input_nodes)
     return False
 
 
-def _is_pointwise(op: Any) -> bool:
-    return isinstance(op, torch._ops.OpOverload) and is_pointwise(op)
+def _is_pointwise(node: Node) -> bool:
+    return isinstance(node.target, OpOverload) and is_pointwise(node.target)
 
 
-def is_view_node(node: Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and is_view(node.target)
+def _is_alias(node: Node) -> bool:
+    op = node.target
+    return op is operator.getitem or (isinstance(op, OpOverload) and is_view(op))
 
 
 def viewed_node(node: Node) -> Node:
     """The node whose memory this one looks at."""
-    while node.target is operator.getitem or is_view_node(node):
+    while _is_alias(node):
         node = node.all_input_nodes[0]
     return node
 

@@ -12,7 +12,7 @@ from torch_fp8_ascend.lowerings import buffers, routing
 from torch_fp8_ascend.lowerings.expressions import REDUCTIONS, Axes, Expr, find
 from torch_fp8_ascend.lowerings.fusion import chains, rewriting
 from torch_fp8_ascend.lowerings.fusion.axes import equal, union
-from torch_fp8_ascend.lowerings.fusion.chains import Chain, is_view_node
+from torch_fp8_ascend.lowerings.fusion.chains import Chain
 from torch_fp8_ascend.lowerings.fusion.gemms import Site, is_cast
 from torch_fp8_ascend.lowerings.recovery import Choice
 from torch_fp8_ascend.lowerings.routing import CompiledQuantizer
@@ -93,7 +93,7 @@ def _ancestors(nodes: Sequence[Node], chain: Chain) -> set[Node]:
 
 
 def _is_worth_it(chain: Chain) -> bool:
-    outputs = {chain.interior[node][1] for node in chain.used_outside()}
+    outputs = [expr for expr, _ in set(map(chain.buffer_for, chain.used_outside()))]
     blocks = sum(Axes.K in expr.axes for expr in (*chain.leaves, *outputs))
     return (
         is_cast(chain)
@@ -107,8 +107,7 @@ def _is_worth_it(chain: Chain) -> bool:
 
 def _replace(chain: Chain, site: Site, choice: Choice) -> None:
     nodes, leaves, interior = chain.used_outside(), chain.leaves, chain.interior
-    # Equal values share a buffer, except those that the caller receives and may write to.
-    keys = [(interior[node][1], _returned_buffer(node)) for node in nodes]
+    keys = list(map(chain.buffer_for, nodes))
     distinct = list(dict.fromkeys(keys))
 
     def fused_quantize(*tensors: Any) -> list[Any]:
@@ -132,14 +131,3 @@ def _replace(chain: Chain, site: Site, choice: Choice) -> None:
     graph.eliminate_dead_code()
     recipe = "tensorwise" if chain.has("amax") else "1x128" if chain.matrix.blocked else "rowwise"
     record.note(site.node.target, recipe, "fusion", "amax, scale and cast became our own kernel")
-
-
-def _returned_buffer(node: Node) -> Node | None:
-    def is_returned(node: Node) -> bool:
-        return any(
-            user.op == "output" or (is_view_node(user) and is_returned(user)) for user in node.users
-        )
-
-    while is_view_node(node):
-        node = node.all_input_nodes[0]
-    return node if is_returned(node) else None
