@@ -67,6 +67,22 @@ def test_training_matches_eager_in_no_more_launches(monkeypatch, recipe):
     assert 3 < count <= step(compiled)[1]
 
 
+@pytest.mark.accelerator
+def test_rowwise_training_on_a_second_batch_size():
+    """Its amax down the columns then has a dynamic length."""
+    model = torch.nn.Sequential(torch.nn.Linear(64, 48, bias=False)).to(DEVICE, BF16)
+    convert_to_float8_training(model, config=Float8LinearConfig.from_recipe_name("rowwise"))
+
+    def step(layer, x, grad):
+        out = layer(x)
+        return list(map(values, (out, *torch.autograd.grad(out, (x, model[0].weight), grad))))
+
+    layer = compiled(model)
+    for m in (80, 96, 528):
+        call = randn(m, 64, dtype=BF16).requires_grad_(), randn(m, 48, dtype=BF16)
+        torch.testing.assert_close(step(layer, *call), step(model, *call), rtol=2**-7, atol=2**-7)
+
+
 def test_mx_operands_that_the_graph_itself_quantises():
     from torchao.prototype.mx_formats.mx_tensor import ScaleCalculationMode, to_mx
     from torchao.prototype.mx_formats.utils import to_blocked

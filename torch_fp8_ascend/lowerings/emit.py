@@ -15,32 +15,19 @@ from torch_fp8_ascend.lowerings.expressions import ROW_REDUCTIONS, SPAN, Axes, E
 from torch_fp8_ascend.scaling.formats import FP8_MAX
 
 _KEEP_NAN = "propagate_nan=tl.PropagateNan.ALL"
-# Division rounds correctly, as eager's does: an error of one ulp can change an FP8 code.
+COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_INFIX = {"add": "+", "sub": "-", "mul": "*", **COMPARISONS}
+_BUILT_IN = ("abs", "ceil", "erf", "exp2", "floor", "log2", "rsqrt")
 POINTWISE = {
-    "abs": "tl.abs({0})",
-    "add": "{0} + {1}",
-    "ceil": "tl.ceil({0})",
+    **{name: f"{{0}} {sign} {{1}}" for name, sign in _INFIX.items()},
+    **{name: f"tl.{name}({{0}})" for name in _BUILT_IN},
+    **{name: f"libdevice.{name}({{0}})" for name in ("exp", "tanh")},
+    **{name: f"tl.{name}({{0}}, {{1}}, {_KEEP_NAN})" for name in ("maximum", "minimum")},
     "convert": "{0}",
+    # Division rounds correctly, as eager's does: an error of one ulp can change an FP8 code.
     "div": "tl.div_rn({0}, {1})",
-    "eq": "{0} == {1}",
-    "erf": "tl.erf({0})",
-    "exp": "libdevice.exp({0})",
-    "exp2": "tl.exp2({0})",
-    "floor": "tl.floor({0})",
-    "ge": "{0} >= {1}",
-    "gt": "{0} > {1}",
-    "le": "{0} <= {1}",
-    "log2": "tl.log2({0})",
-    "lt": "{0} < {1}",
-    "maximum": f"tl.maximum({{0}}, {{1}}, {_KEEP_NAN})",
-    "minimum": f"tl.minimum({{0}}, {{1}}, {_KEEP_NAN})",
-    "mul": "{0} * {1}",
-    "ne": "{0} != {1}",
     "neg": "{0} * -1.0",
-    "rsqrt": "tl.rsqrt({0})",
     "sqrt": "tl.sqrt_rn({0})",
-    "sub": "{0} - {1}",
-    "tanh": "libdevice.tanh({0})",
     "where": "tl.where({0}, {1}, {2})",
 }
 
@@ -79,7 +66,6 @@ class Emitter:
         self._names = (f"{prefix}{number}" for number in itertools.count())
         self._lines: list[str] = []
         self._depth = 0
-        self._has_k = False
 
     def take(self) -> str:
         """The source written since the last call."""
@@ -97,20 +83,18 @@ class Emitter:
 
     @contextlib.contextmanager
     def loop(self, header: str) -> Iterator[None]:
-        outer = dict(self.known), self._has_k
+        outer = dict(self.known)
         self.line(header)
         self._depth += 1
         yield
         self._depth -= 1
-        self.known, self._has_k = outer
+        self.known = outer
 
     @contextlib.contextmanager
     def over_k(self) -> Iterator[None]:
         """Within this, `k` and `inside` describe one block along K."""
         if self.block.whole_row:
-            if not self._has_k:
-                self.enter_block("0")
-            self._has_k = True
+            self.enter_block("0")
             yield
         else:
             with self.loop(f"for k0 in range(0, K, {self.block.width}):"):
@@ -124,7 +108,7 @@ class Emitter:
     def value(self, expr: Expr) -> str:
         """A name for the expression. Floats narrower than fp32 are held in fp32, except FP8."""
         if expr not in self.known:
-            self.known[expr] = self._assign(self._source(expr))
+            self.known[expr] = self.assign(self._source(expr))
         return self.known[expr]
 
     def saturated(self, source: str, dtype: torch.dtype) -> str:
@@ -135,22 +119,20 @@ class Emitter:
             return f"encode({saturated}, LIMIT={FP8_MAX[dtype]})"
         return f"{saturated}.to({triton_type(dtype)})"
 
-    def _assign(self, source: str) -> str:
+    def assign(self, source: str) -> str:
         name = next(self._names)
         self.line(f"{name} = {source}")
         return name
 
     def _source(self, expr: Expr) -> str:
         if expr.op == "constant":
-            held = torch.float64 if expr.dtype == torch.float64 else torch.float32
-            return f'tl.full([], float("{expr.value!r}"), {triton_type(held)})'
+            return f'tl.full([], float("{expr.value!r}"), {triton_type(expr.dtype)})'
         if expr.op == "leaf":
             return self._load(expr)
         if expr.op in ROW_REDUCTIONS:
             return self._reduce(expr)
         if expr.op == "amax":  # the block holds every row, and rows past the end gave 0
-            bits = f"magnitude_bits({self.value(expr.args[0])})"
-            return f"tl.max({bits}, 0, keep_dims=True).to(tl.float32, bitcast=True)"
+            return _largest(f"magnitude_bits({self.value(expr.args[0])})", 0)
         if expr.op == "scale_for":
             return f"scale_for({self.value(expr.args[0])}, LIMIT={expr.value})"
         if expr.op == "convert" and expr.dtype in FP8_MAX:
@@ -158,9 +140,7 @@ class Emitter:
         args = [self.value(arg) for arg in expr.args]
         if expr.op == "block_amax":
             bits = f"magnitude_bits(tl.where(k < K, {args[0]}, 0.0))"
-            if self.block.many_spans:
-                return f"tl.max({self._in_spans(bits)}, 2).to(tl.float32, bitcast=True)"
-            return f"tl.max({bits}, 1, keep_dims=True).to(tl.float32, bitcast=True)"
+            return _largest(self._in_spans(bits), 2) if self.block.many_spans else _largest(bits, 1)
         per_span = any(arg.axes & Axes.K == Axes.BLOCKS for arg in expr.args)
         if not (per_span and Axes.K in expr.axes and self.block.many_spans):
             return self._pointwise(expr, args)
@@ -193,8 +173,9 @@ class Emitter:
 
     def _load(self, leaf: Expr) -> str:
         name, rows, count = self.inputs[leaf], self.block.rows, self.block.row_count
+        steps = [f'{{{{stride("{name}", {dim})}}}}' for dim in range(2)]
         address, mask = {
-            Axes.BOTH: (f'{rows} * {{{{stride("{name}", 0)}}}} + k', "inside"),
+            Axes.BOTH: (f"{rows} * {steps[0]} + k * {steps[1]}", "inside"),
             Axes.K: ("k", "k < K"),
             Axes.ROWS: (rows, f"{rows} < {count}"),
             # As a block: Ascend's scalar unit lacks most of the arithmetic.
@@ -209,23 +190,26 @@ class Emitter:
         self.prepare(operand)
         if not self.block.whole_row:
             shape = f"({self.block.height}, {self.block.width})"
-            total = self._assign(f"tl.zeros({shape}, {'tl.int32' if is_max else 'tl.float32'})")
+            total = self.assign(f"tl.zeros({shape}, {'tl.int32' if is_max else 'tl.float32'})")
         with self.over_k():
             term = f"tl.where(inside, {self.value(operand)}, 0.0)"
             term = f"magnitude_bits({term})" if is_max else term
             if self.block.whole_row:
                 total = term
             else:
-                self.line(
-                    f"{total} = "
-                    + (f"tl.maximum({total}, {term})" if is_max else f"{total} + {term}")
-                )
+                grown = f"tl.maximum({total}, {term})" if is_max else f"{total} + {term}"
+                self.line(f"{total} = {grown}")
         if is_max:
-            return f"tl.max({total}, 1, keep_dims=True).to(tl.float32, bitcast=True)"
+            return _largest(total, 1)
         total = f"tl.sum({total}, 1, keep_dims=True)"
         if expr.op == "row_mean":
             total = f"tl.div_rn({total}, K.to(tl.float32))"
         return _rounded(total, expr.dtype)
+
+
+def _largest(bits: str, axis: int) -> str:
+    """The float with the largest bits, as a 2-D block."""
+    return f"tl.max({bits}, {axis}, keep_dims={axis < 2}).to(tl.float32, bitcast=True)"
 
 
 def _unclamped(expr: Expr, limit: float) -> Expr:
@@ -233,9 +217,7 @@ def _unclamped(expr: Expr, limit: float) -> Expr:
     while expr.op in ("minimum", "maximum"):
         inner, bound = expr.args
         sign = 1 if expr.op == "minimum" else -1
-        if not (
-            bound.op == "constant" and sign * bound.value >= limit and inner.dtype == expr.dtype
-        ):
+        if bound.op != "constant" or not sign * bound.value >= limit or inner.dtype != expr.dtype:
             break
         expr = inner
     return expr

@@ -1,7 +1,7 @@
 """What a graph computes over a (rows, K) matrix, free of its reshapes, permutes and spelling."""
 
 import enum
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,19 +37,14 @@ ROW_REDUCTIONS = ("row_amax", "row_sum", "row_mean")
 REDUCTIONS = (*ROW_REDUCTIONS, "block_amax", "amax")  # "amax" is over the rows, of a "row_amax"
 
 
-def walk(roots: Iterable[Expr]) -> Iterator[Expr]:
+def walk(roots: Iterable[Expr], seen: dict[Expr, None] | None = None) -> Iterable[Expr]:
     """Each expression under the roots once, after its arguments."""
-    seen: set[Expr] = set()
-
-    def visit(expr: Expr) -> Iterator[Expr]:
+    seen = {} if seen is None else seen
+    for expr in roots:
         if expr not in seen:
-            seen.add(expr)
-            for arg in expr.args:
-                yield from visit(arg)
-            yield expr
-
-    for root in roots:
-        yield from visit(root)
+            walk(expr.args, seen)
+            seen[expr] = None
+    return seen
 
 
 def find(roots: Iterable[Expr], *ops: str) -> list[Expr]:

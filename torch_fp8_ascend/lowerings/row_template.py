@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import sympy
@@ -19,6 +19,7 @@ from torch_fp8_ascend.lowerings.emit import Block, Emitter, library
 from torch_fp8_ascend.lowerings.expressions import ROW_REDUCTIONS, SPAN, Axes, Expr, find
 from torch_fp8_ascend.lowerings.recovery import Choice
 from torch_fp8_ascend.lowerings.template import Size, generate, store_output
+from torch_fp8_ascend.scaling.formats import FP8_MAX
 
 # Up to this many elements, every program finds a tensorwise amax for itself, which saves a launch.
 _SMALL_MATRIX = 32768
@@ -45,36 +46,36 @@ def render_rows(
     width = int(k) if k.is_number else None
     if find(outputs, "block_amax"):
         blocks, width = blocks + 2, width and max(width, SPAN)
-    config = plan_rows(choice.work.target, width, bool(amax), blocks)
-    kernel = _Kernel(
-        choice, replace(config, emulated=choice.path.config.emulated), m, k, leaves, roots=outputs
-    )
+    by_columns = any(x.axes == Axes.BOTH and leaves[x].get_stride()[1] != 1 for x in leaves)
+    config = plan_rows(choice.work.target, width, bool(amax), blocks + by_columns)
+    if by_columns:  # loads then run across the rows, and stores along them
+        config = replace(config, rows=32, k=max(32, config.rows * config.k // 32), whole_row=False)
+    config = replace(config, emulated=choice.path.config.emulated)
+    kernel = _Kernel(choice, config, m, k, leaves, roots=outputs)
     if amax:
-        kernel.emit.line(
-            f"amax = {_amax_bits(kernel, amax[0], leaves)}.to(tl.float32, bitcast=True)"
-        )
-        kernel.emit.known[amax[0]] = "amax"
+        bits = _amax_bits(kernel, amax[0])
+        kernel.emit.known[amax[0]] = kernel.emit.assign(f"{bits}.to(tl.float32, bitcast=True)")
     return _store_outputs(kernel, outputs)
 
 
+@dataclass
 class _Kernel:
-    def __init__(
-        self,
-        choice: Choice,
-        config: RowConfig,
-        m: sympy.Expr,
-        k: sympy.Expr,
-        leaves: Mapping[Expr, ir.IRNode],
-        roots: Sequence[Expr],
-    ) -> None:
-        self.choice, self.config, self.m, self.k = choice, config, m, k
-        names = {leaf: f"in{number}" for number, leaf in enumerate(find(roots, "leaf"))}
+    choice: Choice
+    config: RowConfig
+    m: sympy.Expr
+    k: sympy.Expr
+    leaves: Mapping[Expr, ir.IRNode]
+    roots: Sequence[Expr]
+
+    def __post_init__(self) -> None:
+        config, leaves = self.config, self.leaves
+        names = {leaf: f"in{number}" for number, leaf in enumerate(find(self.roots, "leaf"))}
         self.inputs = {name: leaves[leaf] for leaf, name in names.items()}
         block = Block("rows", "M", "ROWS", "BLOCK_K", config.whole_row, True, config.emulated)
-        self.emit = Emitter(choice.work.target, names, block, "v")
+        self.emit = Emitter(self.choice.work.target, names, block, "v")
         for dim, size in enumerate("MK"):
             self.emit.line(f'{size} = tl.cast({{{{size("grid", {dim})}}}}, tl.int32)')
-        self.device = next(iter(self.inputs.values())).get_device_or_error()
+        self.device = self.choice.work.device
 
     def render(self, layout: ir.Layout, written: list[ir.IRNode]) -> ir.TensorBox:
         body, functions = self.emit.take(), library(self.choice.work.target)
@@ -90,14 +91,14 @@ class _Kernel:
         return output
 
 
-def _amax_bits(kernel: _Kernel, amax: Expr, leaves: Mapping[Expr, ir.IRNode]) -> str:
+def _amax_bits(kernel: _Kernel, amax: Expr) -> str:
     """Source text for the largest magnitude of all, as integer bits."""
     config, size = kernel.config, kernel.m * kernel.k
     if size.is_number and size <= _SMALL_MATRIX:
         _scan_rows(kernel.emit, amax, "0, M, ROWS")
         return "tl.max(largest, 0, keep_dims=True)"
 
-    first = _Kernel(kernel.choice, config, kernel.m, kernel.k, leaves, roots=[amax])
+    first = replace(kernel, roots=[amax])
     _scan_rows(first.emit, amax, _OWN_ROWS)
     first.emit.line("partial = tl.max(largest, 0)\nprogram = tl.program_id(0) + tl.arange(0, 1)")
     first.emit.line(store_output("'program'", "partial", "program >= 0", "1"))
@@ -126,8 +127,7 @@ def _store_outputs(kernel: _Kernel, outputs: Sequence[Expr]) -> list[ir.TensorBo
     main = next(i for i, x in enumerate(outputs) if x.dtype.itemsize == 1 and Axes.K in x.axes)
     results: dict[int, Any] = {}
     stored = [
-        torch.uint8 if kernel.config.emulated and x.dtype.itemsize == 1 else x.dtype
-        for x in outputs
+        torch.uint8 if emit.block.emulated and x.dtype in FP8_MAX else x.dtype for x in outputs
     ]
     for i, expr in enumerate(outputs):
         if i != main:
@@ -159,9 +159,7 @@ def _store_outputs(kernel: _Kernel, outputs: Sequence[Expr]) -> list[ir.TensorBo
             emit.line(store_output("'idx_m', 'idx_n'", "data", "inside", "'ROWS', 'BLOCK_K'"))
     layout = ir.FixedLayout(kernel.device, stored[main], [kernel.m, kernel.k])
     results[main] = kernel.render(layout, written)
-    return [
-        results[i]
-        if stored[i] == x.dtype
-        else ir.TensorBox(buffers.reinterpreted(results[i], x.dtype))
-        for i, x in enumerate(outputs)
-    ]
+    for i, expr in enumerate(outputs):
+        if stored[i] != expr.dtype:
+            results[i] = ir.TensorBox(buffers.reinterpreted(results[i], expr.dtype))
+    return [results[i] for i in range(len(outputs))]

@@ -25,6 +25,11 @@ class Unreadable(Exception):
     """This node is not provably a function of the matrix's rows and K."""
 
 
+def require(condition: object) -> None:
+    if not condition:
+        raise Unreadable
+
+
 def equal(x: Any, y: Any) -> bool:
     return statically_known_true(x == y)
 
@@ -38,33 +43,46 @@ def rows_then_k(labels: Labels) -> list[int]:
     return sorted(range(len(labels)), key=lambda dim: (labels[dim] & Axes.K).value)
 
 
+def lies_in_rows(tensor: torch.Tensor, labels: Labels) -> bool:
+    """Whether a kernel can address it as row * stride + k, with no copy."""
+    dims = [dim for dim in rows_then_k(labels) if labels[dim] != Axes.NONE]
+    if union(labels) & Axes.K not in (Axes.NONE, Axes.K):
+        return False
+    expected: Any = 1
+    for dim in reversed(dims):
+        if expected is not None and not equal(tensor.stride(dim), expected):
+            return False
+        ends_k = Axes.BLOCKS in labels[dim]
+        expected = None if ends_k else tensor.stride(dim) * tensor.shape[dim]
+    return True
+
+
+def lies_in_columns(tensor: torch.Tensor, labels: Labels) -> bool:
+    is_matrix = labels in ((Axes.ROWS, Axes.K), (Axes.K, Axes.ROWS))
+    return is_matrix and equal(tensor.stride(labels.index(Axes.ROWS)), 1)
+
+
 @dataclass
 class Matrix:
     rows: Any
     k: Any
     blocked: bool = False  # its scales change along K
 
+    def __eq__(self, other: Any) -> bool:
+        """With no guard on a dynamic size."""
+        return all(map(equal, vars(self).values(), vars(other).values()))
+
     def checked(self, shape: Sequence[Any], labels: Sequence[Axes]) -> Labels:
         """Drops the labels of size-1 dimensions. The rest must span all rows, all K, or none."""
         kept = tuple(Axes.NONE if equal(s, 1) else x for s, x in zip(shape, labels, strict=True))
-        for axis, extent in self._extents().items():
-            sizes = [size for size, label in zip(shape, kept, strict=True) if label == axis]
-            if sizes and not equal(math.prod(sizes), extent):
-                raise Unreadable
-        if any(sum(part in label for label in kept) > 1 for part in (Axes.BLOCKS, Axes.LANES)):
-            raise Unreadable
-        return kept
-
-    def _extents(self) -> dict[Axes, Any]:
         blocks = cdiv(self.k, SPAN)
-        return {
-            Axes.NONE: 1,
-            Axes.ROWS: self.rows,
-            Axes.K: self.k,
-            Axes.BLOCKS: blocks,
-            Axes.LANES: SPAN,
-            ROW_BLOCKS: self.rows * blocks,
-        }
+        extents = {Axes.ROWS: self.rows, Axes.K: self.k, Axes.BLOCKS: blocks, Axes.LANES: SPAN}
+        extents |= {Axes.NONE: 1, ROW_BLOCKS: self.rows * blocks}
+        for axis in set(kept) & extents.keys():
+            sizes = [size for size, label in zip(shape, kept, strict=True) if label == axis]
+            require(equal(math.prod(sizes), extents[axis]))
+        require(all(sum(part in x for x in kept) <= 1 for part in (Axes.BLOCKS, Axes.LANES)))
+        return kept
 
     def broadcast_from(self, shape: Sequence[Any], labels: Labels) -> Labels:
         return self.checked(shape, labels[len(labels) - len(shape) :])
@@ -75,8 +93,7 @@ class Matrix:
         wide = [dim for dim, size in enumerate(shape) if not equal(size, 1)]
         along_k = union(order) & Axes.K
         if along_k and rows_then_k(tuple(order)) != list(range(len(order))):
-            if order[0] != along_k:
-                raise Unreadable
+            require(order[0] == along_k)
             source[wide[0]] = along_k
         elif along_k == Axes.K and not (self.blocked and equal(shape[wide[-1]], SPAN)):
             source[wide[-1]] = Axes.K
@@ -91,16 +108,14 @@ class Matrix:
     def permuted_from(self, dims: Sequence[int], labels: Labels) -> Labels:
         dims = [dim % len(dims) for dim in dims]
         row_dims = [dim for dim, label in zip(dims, labels, strict=True) if label == Axes.ROWS]
-        if row_dims != sorted(row_dims):
-            raise Unreadable
+        require(row_dims == sorted(row_dims))
         return tuple(labels[dims.index(dim)] for dim in range(len(dims)))
 
     def reduced_from(self, tensor: torch.Tensor, dims: Sequence[int], labels: Labels) -> Labels:
         """For a reduction along K or within its blocks, or if no rows remain, over everything."""
         shape = tensor.shape
         reduced = [d % len(shape) for d in dims or range(len(shape)) if not equal(shape[d], 1)]
-        if Axes.LANES in union(labels) or not reduced:
-            raise Unreadable
+        require(reduced and Axes.LANES not in union(labels))
         if Axes.BLOCKS in union(labels):
             kept = iter(label for label in labels if label)
             wide = [not equal(size, 1) for size in shape]
@@ -111,19 +126,5 @@ class Matrix:
             return self.checked(shape, source)
         # Over everything, any split into rows and K will do: take K to be what is contiguous.
         k_dim = next((d for d in reduced if equal(tensor.stride(d), 1)), reduced[0])
-        if Axes.ROWS in labels and len(reduced) > 1:
-            raise Unreadable
+        require(Axes.ROWS not in labels or len(reduced) == 1)
         return self.checked(shape, [Axes.K if d == k_dim else Axes.ROWS for d in range(len(shape))])
-
-    def lies_in_rows(self, tensor: torch.Tensor, labels: Labels) -> bool:
-        """Whether a kernel can address it as row * stride + k, with no copy."""
-        dims = [dim for dim in rows_then_k(labels) if labels[dim] != Axes.NONE]
-        if union(labels) & Axes.K not in (Axes.NONE, Axes.K):
-            return False
-        expected: Any = 1
-        for dim in reversed(dims):
-            if expected is not None and not equal(tensor.stride(dim), expected):
-                return False
-            ends_k = Axes.BLOCKS in labels[dim]
-            expected = None if ends_k else tensor.stride(dim) * tensor.shape[dim]
-        return True

@@ -1,6 +1,8 @@
 """A quantisation chain read from the graph, and what taking it over would cost."""
 
+import functools
 import operator
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -11,8 +13,8 @@ from torch._ops import OpOverload
 from torch.fx import Node
 
 from torch_fp8_ascend.lowerings.epilogues import is_pointwise
-from torch_fp8_ascend.lowerings.expressions import Axes, Expr, find, walk
-from torch_fp8_ascend.lowerings.fusion.axes import Labels, Matrix
+from torch_fp8_ascend.lowerings.expressions import Axes, Expr, find
+from torch_fp8_ascend.lowerings.fusion.axes import Labels, Matrix, lies_in_columns, lies_in_rows
 from torch_fp8_ascend.lowerings.fusion.reader import RESHAPES, Reader, packet
 from torch_fp8_ascend.ops.schemas import BINDERS
 from torch_fp8_ascend.scaling.formats import WIDE_DTYPES
@@ -28,27 +30,49 @@ _MAXIMA = (aten.amax, aten.max)
 @dataclass
 class Chain:
     matrix: Matrix
+    device: torch.device
     roots: list[Expr]
     interior: dict[Node, tuple[Labels, Expr]]
 
-    @property
+    @functools.cached_property
     def leaves(self) -> list[Expr]:
         return find(self.roots, "leaf")
+
+    @property
+    def sources(self) -> set[Root]:
+        """What the leaves that vary along K stand for."""
+        return {leaf.value for leaf in self.leaves if Axes.K in leaf.axes}
 
     def has(self, *ops: str) -> bool:
         return bool(find(self.roots, *ops))
 
-    def is_loadable(self) -> bool:
+    def is_loadable(self, by_columns: bool = False) -> bool:
         def loadable(node: Node, labels: Labels) -> bool:
             value = node.meta["val"]
             by_value = value.is_cpu and value.dim() == 0  # as Inductor passes these
-            return (
-                value.dtype in WIDE_DTYPES
-                and not by_value
-                and self.matrix.lies_in_rows(value, labels)
-            )
+            lies = lies_in_rows(value, labels) or (by_columns and lies_in_columns(value, labels))
+            return value.dtype in WIDE_DTYPES and not by_value and lies
 
         return all(loadable(*leaf.value) for leaf in self.leaves)
+
+    def is_cast(self, by_columns: bool = False) -> bool:
+        data = self.roots[0]
+        return data.op == "convert" and Axes.K in data.axes and self.is_loadable(by_columns)
+
+    def down_columns(self) -> list[Node]:
+        """On an NPU, the matrices whose magnitudes are reduced across their rows in memory.
+
+        With a dynamic size, torch_npu writes a broken kernel for that and a transposing cast.
+        """
+        if self.device.type != "npu" or self.has("amax", "block_amax"):
+            return []
+        return [
+            source
+            for node, (labels, _) in self.interior.items()
+            if packet(node) is aten.abs
+            for source in node.all_input_nodes
+            if lies_in_columns(source.meta["val"], labels)
+        ]
 
     def launches_for_leaves(self) -> int:
         """Kernels needed only to put leaves in memory, which stock Inductor might inline."""
@@ -60,12 +84,15 @@ class Chain:
         return [
             node
             for node, (_, expr) in self.interior.items()
-            if not _is_free(expr)
+            if not is_free(expr)
             and any(self._is_outside(user) and not besides(user) for user in node.users)
         ]
 
+    def first_reader(self, nodes: Sequence[Node]) -> Node:
+        return min(user for node in nodes for user in node.users if self._is_outside(user))
+
     def buffer_for(self, node: Node) -> tuple[Expr, Node | None]:
-        """Equal values share one, unless the caller or an op made in-place later may write to it."""
+        """Equal values share one, unless the caller or a later in-place op may write to it."""
         base = viewed_node(node)
         return self.interior[node][1], None if self._is_only_read(base) else base
 
@@ -77,9 +104,6 @@ class Chain:
         ]
         copies = [user for node in transposes for user in node.users if packet(user) is aten.clone]
         return any(map(self._reaches_other_maximum, sources)) or any(map(self._is_outside, copies))
-
-    def work_per_element(self) -> int:
-        return sum(Axes.K in expr.axes for expr in walk(self.roots))
 
     def _is_only_read(self, node: Node) -> bool:
         return all(
@@ -104,31 +128,31 @@ class Chain:
 
 
 def read_chain(
-    matrix: Matrix, roots: Sequence[Root], to_cut: Callable[[Chain], Sequence[Node]]
+    matrix: Matrix,
+    roots: Sequence[Root],
+    to_cut: Callable[[Chain], Sequence[Node]],
+    cuts: set[Node] | None = None,
 ) -> Chain:
-    """Reads back from the roots, and again while `to_cut` names nodes that must become leaves."""
-    cuts: set[Node] = set()
+    """Reads back from the roots, and again while `to_cut` adds nodes that must become leaves."""
+    cuts, device = set() if cuts is None else cuts, roots[0][0].meta["val"].device
     while True:
-        reader = Reader(matrix, roots[0][0].meta["val"].device, cuts)
+        reader = Reader(matrix, device, cuts)
         exprs = [reader.read(*root) for root in roots]
-        chain = Chain(matrix, exprs, reader.interior([node for node, _ in roots], exprs))
-        more = set(to_cut(chain)) - cuts
-        if not more:
+        chain = Chain(matrix, device, exprs, reader.interior([node for node, _ in roots], exprs))
+        if cuts.issuperset(more := to_cut(chain)):
             return chain
-        cuts |= more
+        cuts.update(more)
 
 
 def is_stored(node: Node) -> bool:
     """Whether the result is in memory whatever we do."""
-    if node.op != "call_function" or any(user.op == "output" for user in node.users):
-        return True
-    if (
-        is_gemm(node)
+    return (
+        node.op != "call_function"
+        or any(user.op == "output" for user in node.users)
         or packet(node) in _STORING
-        or hasattr(node.target, "_inductor_lowering_function")
-    ):
-        return True
-    return node.target in lowering.fallbacks or node.target not in lowering.lowerings
+        or node.target in lowering.fallbacks
+        or node.target not in lowering.lowerings  # as are our fused nodes
+    )
 
 
 def is_gemm(node: Node) -> bool:
@@ -137,9 +161,9 @@ def is_gemm(node: Node) -> bool:
 
 def follows_gemm(node: Node) -> bool:
     """Whether only reshapes and pointwise ops lie between a GEMM and this node."""
-    seen, pending = set(), [node]
+    seen, pending = set(), deque([node])
     while pending:
-        node = pending.pop()
+        node = pending.popleft()  # nearest first: a residual leads back through every layer
         if is_gemm(node):
             return True
         if node not in seen and (packet(node) in RESHAPES or _is_pointwise(node)):
@@ -164,7 +188,7 @@ def viewed_node(node: Node) -> Node:
     return node
 
 
-def _is_free(expr: Expr) -> bool:
+def is_free(expr: Expr) -> bool:
     while expr.op in ("abs", "convert") and expr.dtype.itemsize > 1:
         expr = expr.args[0]
     return expr.op in ("leaf", "constant")

@@ -9,25 +9,15 @@ from torch_fp8_ascend.lowerings.fusion.reader import packet
 from torch_fp8_ascend.lowerings.fusion.rewriting import insert_op
 
 aten = torch.ops.aten
-_REDUCTIONS = {
-    aten.amin.default: "min",
-    aten.min.default: "min",
-    aten.amax.default: "max",
-    aten.max.default: "max",
-}
+_REDUCTIONS = (aten.amin.default, aten.min.default, aten.amax.default, aten.max.default)
 
 
-def join(graph: torch.fx.Graph) -> int:
-    """Gives the number of pairs joined."""
-    joined = 0
-    for node in graph.find_nodes(op="call_function", target=aten.maximum.default):
-        found = dict(filter(None, map(_read_extreme, node.args)))
-        if len(found) == 2 and found["min"] == found["max"]:
-            x, dims, keepdim = found["max"]
-            magnitude = insert_op(node, aten.abs.default, x)
-            node.replace_all_uses_with(insert_op(node, aten.amax.default, magnitude, dims, keepdim))
-            joined += 1
-    return joined
+def joined(node: Node) -> Node | None:
+    found = dict(filter(None, map(_read_extreme, node.args)))
+    if len(found) != 2 or found["min"] != found["max"]:
+        return None
+    x, dims, keepdim = found["max"]
+    return insert_op(node, aten.amax.default, insert_op(node, aten.abs.default, x), dims, keepdim)
 
 
 def _read_extreme(node: Any) -> tuple[str, tuple[Node, list[int], bool]] | None:
@@ -38,4 +28,4 @@ def _read_extreme(node: Any) -> tuple[str, tuple[Node, list[int], bool]] | None:
         return None
     given = dict(zip(("x", "dims", "keepdim"), reduction.args, strict=False))
     operands = given["x"], list(given.get("dims") or ()), given.get("keepdim", False)
-    return _REDUCTIONS[reduction.target], operands
+    return packet(reduction).__name__.removeprefix("a"), operands

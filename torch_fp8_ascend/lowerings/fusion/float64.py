@@ -4,6 +4,7 @@ Take fp32 numbers m and c. Their quotient is never within 2**-49 of a tie betwee
 values, so a few float64 roundings of it narrow to what one fp32 division gives.
 """
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,10 +13,10 @@ from torch.fx import Node
 
 from torch_fp8_ascend.lowerings.expressions import rounded
 from torch_fp8_ascend.lowerings.fusion.reader import packet
-from torch_fp8_ascend.lowerings.fusion.rewriting import insert_op
+from torch_fp8_ascend.lowerings.fusion.rewriting import CONVERT, insert_op
 from torch_fp8_ascend.scaling.formats import WIDE_DTYPES
 
-aten, convert = torch.ops.aten, torch.ops.prims.convert_element_type.default
+aten = torch.ops.aten
 
 
 @dataclass(frozen=True)
@@ -28,18 +29,6 @@ class _Ratio:
     inverted: bool = False
 
 
-def remove(graph: torch.fx.Graph) -> int:
-    """Gives the number of steps removed."""
-    removed = 0
-    for node in graph.find_nodes(op="call_function", target=convert):
-        value = node.meta["val"]
-        narrows_on_npu = value.device.type == "npu" and value.dtype == torch.float32
-        if narrows_on_npu and (ratio := _read(node.args[0])):
-            node.replace_all_uses_with(_in_fp32(node, ratio))
-            removed += 1
-    return removed
-
-
 def _read(node: Any) -> _Ratio | None:
     if not isinstance(node, Node) or node.op != "call_function" or node.kwargs or not node.args:
         return None
@@ -47,7 +36,7 @@ def _read(node: Any) -> _Ratio | None:
         return None
     args: Any = node.args
     op, (source, *rest) = packet(node), args
-    if node.target is convert:
+    if node.target is CONVERT:
         return _Ratio(source) if source.meta["val"].dtype in WIDE_DTYPES else None
     ratio = _read(source)
     if ratio is None:
@@ -67,24 +56,22 @@ def _read(node: Any) -> _Ratio | None:
     return None
 
 
-def _in_fp32(node: Node, ratio: _Ratio) -> Node:
-    def full(number: float) -> Node:
-        options = {"dtype": torch.float32, "device": node.meta["val"].device}
-        return insert_op(node, aten.full.default, [], number, **options)
-
-    m, constant = insert_op(node, convert, ratio.source, torch.float32), full(ratio.constant)
+def in_fp32(node: Node) -> Node | None:
+    value, op = node.meta["val"], functools.partial(insert_op, node)
+    narrows_on_npu = value.device.type == "npu" and value.dtype == torch.float32
+    if not narrows_on_npu or not (ratio := _read(node.args[0])):
+        return None
+    full = functools.partial(op, aten.full.default, [], dtype=torch.float32, device=value.device)
+    m, constant = op(CONVERT, ratio.source, torch.float32), full(ratio.constant)
     if ratio.inverted:
-        result = insert_op(node, aten.div.Tensor, constant, m)
+        result = op(aten.div.Tensor, constant, m)
     else:
         # Inductor would multiply by the reciprocal of a divisor that it knows to be constant.
-        divisor = insert_op(
-            node, aten.where.self, insert_op(node, aten.eq.Tensor, m, m), constant, m
-        )
-        result = insert_op(node, aten.div.Tensor, m, divisor)
+        result = op(aten.div.Tensor, m, op(aten.where.self, op(aten.eq.Tensor, m, m), constant, m))
     if ratio.floor is None:
         return result
     # The floor need not be an fp32 number, so its result is worked out here.
     at_floor = 1 / ratio.floor * ratio.constant if ratio.inverted else ratio.floor / ratio.constant
     nearest = rounded(ratio.floor, torch.float32)
-    below = insert_op(node, aten.le.Scalar if nearest < ratio.floor else aten.lt.Scalar, m, nearest)
-    return insert_op(node, aten.where.self, below, full(at_floor), result)
+    below = op(aten.le.Scalar if nearest < ratio.floor else aten.lt.Scalar, m, nearest)
+    return op(aten.where.self, below, full(at_floor), result)

@@ -1,5 +1,6 @@
 """Spells out a GELU that follows a GEMM. torch_npu would call a vendor op, which ends a fusion."""
 
+import functools
 import math
 from typing import Any
 
@@ -9,9 +10,9 @@ from torch.fx import Node
 from torch.utils._python_dispatch import _disable_current_modes
 
 from torch_fp8_ascend.lowerings.fusion.chains import follows_gemm
-from torch_fp8_ascend.lowerings.fusion.rewriting import insert_op
+from torch_fp8_ascend.lowerings.fusion.rewriting import CONVERT, insert_op
 
-aten, convert = torch.ops.aten, torch.ops.prims.convert_element_type.default
+aten = torch.ops.aten
 
 
 def _device_uses_erf(device: torch.device) -> bool:
@@ -21,37 +22,19 @@ def _device_uses_erf(device: torch.device) -> bool:
     process's first GELU. At -3, erf gives -0.00405 and the tanh form gives -0.00364.
     """
     with _disable_current_modes(), no_python_dispatcher():
-        return (
-            torch.nn.functional.gelu(
-                torch.full((1,), -3.0, dtype=torch.float32, device=device)
-            ).item()
-            < -0.00385
-        )
+        x = torch.full((1,), -3.0, dtype=torch.float32, device=device)
+        return torch.nn.functional.gelu(x).item() < -0.00385
 
 
-def expand(graph: torch.fx.Graph) -> int:
-    """Gives the number of GELUs expanded."""
-    found = [
-        node
-        for node in graph.find_nodes(op="call_function", target=aten.gelu.default)
-        if node.meta["val"].device.type == "npu" and follows_gemm(node.args[0])
-    ]
-    for node in found:
-        node.replace_all_uses_with(_expanded(node))
-    return len(found)
-
-
-def _expanded(node: Node) -> Node:
-    def op(target: Any, *args: Any) -> Node:
-        return insert_op(node, target, *args)
-
+def expanded(node: Any) -> Node | None:
+    device, op = node.meta["val"].device, functools.partial(insert_op, node)
+    if device.type != "npu" or not follows_gemm(node.args[0]):
+        return None
     mul, add = aten.mul.Tensor, aten.add.Tensor
-    x = op(convert, node.args[0], torch.float32)
-    if node.kwargs.get("approximate", "none") == "none" and _device_uses_erf(
-        node.meta["val"].device
-    ):
+    x = op(CONVERT, node.args[0], torch.float32)
+    if node.kwargs.get("approximate", "none") == "none" and _device_uses_erf(device):
         gate = op(mul, op(add, op(aten.erf.default, op(mul, x, math.sqrt(0.5))), 1.0), 0.5)
     else:  # (1 + tanh(z)) / 2 is sigmoid(2z)
         cubic = op(add, x, op(mul, op(mul, op(mul, x, x), x), 0.044715))
         gate = op(aten.sigmoid.default, op(mul, cubic, math.sqrt(8 / math.pi)))
-    return op(convert, op(mul, x, gate), node.meta["val"].dtype)
+    return op(CONVERT, op(mul, x, gate), node.meta["val"].dtype)

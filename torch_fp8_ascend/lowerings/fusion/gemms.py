@@ -11,7 +11,14 @@ from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint, static
 from torch_fp8_ascend.backends.request import DECODE_ROWS
 from torch_fp8_ascend.backends.target import Target
 from torch_fp8_ascend.lowerings import routing
-from torch_fp8_ascend.lowerings.expressions import REDUCTIONS, ROW_REDUCTIONS, SPAN, Axes, find
+from torch_fp8_ascend.lowerings.expressions import (
+    REDUCTIONS,
+    ROW_REDUCTIONS,
+    SPAN,
+    Axes,
+    find,
+    walk,
+)
 from torch_fp8_ascend.lowerings.fusion import chains, rewriting
 from torch_fp8_ascend.lowerings.fusion.axes import Matrix
 from torch_fp8_ascend.lowerings.fusion.chains import Chain, Root
@@ -29,7 +36,7 @@ from torch_fp8_ascend.scaling.sizes import holds
 _MAX_INLINE_BLOCKS = 5
 
 
-@dataclass
+@dataclass(eq=False)
 class Site:
     """A GEMM node that could become a template."""
 
@@ -41,10 +48,6 @@ class Site:
     @property
     def call(self) -> Call[Node]:
         return BINDERS[self.node.target](*self.node.args, **self.node.kwargs)  # type: ignore[index]
-
-    @property
-    def device(self) -> torch.device:
-        return self.node.meta["val"].device
 
     def choose(self, inline: bool) -> Choice:
         work = routing.traced_work(self.node, self.gemm, self.target, inline, self.quantized)
@@ -76,46 +79,41 @@ class Site:
         )
 
 
-def is_cast(chain: Chain) -> bool:
-    return chain.roots[0].op == "convert" and Axes.K in chain.roots[0].axes and chain.is_loadable()
+def inline_chain(site: Site, decode_gemms: Container[Node], cuts: set[Node]) -> Chain | None:
+    """A's chain, if this GEMM should compute it for itself. Other decode GEMMs may share it.
 
-
-def inline_chain(site: Site, decode_gemms: Container[Node]) -> Chain | None:
-    """A's chain, if this GEMM should compute it for itself. Other decode GEMMs may share it."""
+    All share `cuts`, or each would read a residual stream back through the layers before.
+    """
 
     def to_cut(chain: Chain) -> list[Node]:
         shared = set(chain.used_outside(besides=decode_gemms.__contains__))
         return [
             node
             for node, (_, expr) in chain.interior.items()
-            if not find([expr], *REDUCTIONS)
-            and expr.dtype.itemsize > 1
+            if expr.dtype.itemsize > 1
             and (node in shared or _ends_an_epilogue(node, chain))
+            and not find([expr], *REDUCTIONS)
         ]
 
-    if not site.has_chain("a"):
+    if not site.has_chain("a") or statically_known_true(site.gemm.m > DECODE_ROWS):
         return None
     matrix, *roots = site.side("a")
-    chain = chains.read_chain(matrix, roots, to_cut)
-    if not is_cast(chain) or chain.used_outside(besides=decode_gemms.__contains__):
+    chain = chains.read_chain(matrix, roots, to_cut, cuts)
+    if not chain.is_cast() or chain.used_outside(besides=decode_gemms.__contains__):
         return None
-    matrices = sum(Axes.K in leaf.axes for leaf in chain.leaves)
-    blocks = matrices + len(find(chain.roots, *ROW_REDUCTIONS, "block_amax"))
-    work = _hint(site.gemm.k) * chain.work_per_element()
+    blocks = len(chain.sources) + len(find(chain.roots, *ROW_REDUCTIONS, "block_amax"))
+    k: Any = site.gemm.k
+    length = k if isinstance(k, int) else k.node.hint or 0
+    work = length * sum(Axes.K in expr.axes for expr in walk(chain.roots))
     is_cheap = blocks <= _MAX_INLINE_BLOCKS and work <= site.target.inline_quantize_limit
     pays = is_cheap and chain.launches_for_leaves() <= 1 and _is_decode(site.gemm.m)
     return chain if pays and site.choose(inline=True).path.config else None
 
 
-def _hint(size: Any) -> int:
-    return size if isinstance(size, int) else size.node.hint or 0
-
-
 def _is_decode(m: Any) -> bool:
     """A dynamic M gains one guard, unless that could contradict a range that the user declared."""
-    if isinstance(m, torch.SymInt) and has_declared_ranges():
-        return statically_known_true(m <= DECODE_ROWS)
-    return holds(m <= DECODE_ROWS)
+    fits = m <= DECODE_ROWS
+    return statically_known_true(fits) or (not has_declared_ranges() and holds(fits))
 
 
 def has_declared_ranges() -> bool:
@@ -178,8 +176,7 @@ def fuse(site: Site, choice: Choice, inline: Chain | None) -> None:
     )
     # Inductor names a kernel after its `original_aten`.
     fused.meta.update(fp8_ascend_gemm=True, original_aten=op)
-    node.replace_all_uses_with(fused)
-    node.graph.erase_node(node)
+    rewriting.replace(node, fused)
     if inline:
         joined = "amax, scale and cast" if inline.has(*REDUCTIONS) else "a cast with a given scale"
         record.note(op, gemm.recipe, "fusion", f"{joined} joined the GEMM")

@@ -1,4 +1,4 @@
-"""Runs the fusions, in order."""
+"""Runs the fusions, in order. No step may visit the whole graph for each GEMM."""
 
 import os
 
@@ -10,16 +10,19 @@ from torch_fp8_ascend.lowerings.expressions import SPAN
 from torch_fp8_ascend.lowerings.fusion import extremes, float64, gelu, gemms, quantizers
 from torch_fp8_ascend.lowerings.fusion.axes import equal
 from torch_fp8_ascend.lowerings.fusion.gemms import Site
+from torch_fp8_ascend.lowerings.fusion.rewriting import CONVERT
 from torch_fp8_ascend.lowerings.routing import fake_call, why_not_template
 from torch_fp8_ascend.ops import overrides
 from torch_fp8_ascend.ops.schemas import BINDERS
 from torch_fp8_ascend.runtime import record
 from torch_fp8_ascend.scaling.describe import describe
 
+aten = torch.ops.aten
+# Each function gives the node that replaces one of that op, or None.
 _REWRITES = (
-    (extremes.join, "joined a minimum and a maximum into one amax"),
-    (float64.remove, "moved a float64 step of a scale to fp32"),
-    (gelu.expand, "expanded a GELU into pointwise ops"),
+    (aten.maximum.default, extremes.joined, "joined a minimum and a maximum into one amax"),
+    (CONVERT, float64.in_fp32, "moved a float64 step of a scale to fp32"),
+    (aten.gelu.default, gelu.expanded, "expanded a GELU into pointwise ops"),
 )
 
 
@@ -35,28 +38,31 @@ class FusionPass(PatternMatcherPass):
         sites = _sites(graph) if is_on() else []
         if not sites:
             return 0
-        for rewrite, what in _REWRITES:
-            if count := rewrite(graph):
+        for op, rewrite, what in _REWRITES:
+            count = 0
+            for node in graph.find_nodes(op="call_function", target=op):
+                if replacement := rewrite(node):
+                    node.replace_all_uses_with(replacement)
+                    count += 1
+            if count:
                 record.note("graph", "", "fusion", f"{what} ({count} found)")
         graph.eliminate_dead_code()
 
         # Decode GEMMs may share a chain, so all are read before any is replaced.
-        nodes = {site.node for site in sites}
-        inline = [gemms.inline_chain(site, nodes) for site in sites]
-        nodes = {site.node for site, chain in zip(sites, inline, strict=True) if chain}
+        cuts: set[torch.fx.Node] = set()
+        every = {site.node for site in sites}
+        inline = {site.node for site in sites if gemms.inline_chain(site, every, cuts)}
         quantizers.fuse(
-            [
-                (site, side)
-                for site in sites
-                for side in "ab"
-                if site.has_chain(side) and (side == "b" or site.node not in nodes)
-            ]
+            (site, side)
+            for site in sites
+            for side in "ab"
+            if site.has_chain(side) and (side == "b" or site.node not in inline)
         )
+        quantizers.fuse_saved(graph)
         for site in sites:
-            chain = gemms.inline_chain(site, nodes) if site.node in nodes else None
+            chain = gemms.inline_chain(site, inline, cuts) if site.node in inline else None
             if (choice := site.choose(inline=chain is not None)).path.config:
                 gemms.fuse(site, choice, chain)
-        graph.eliminate_dead_code()
         return len(sites)
 
 

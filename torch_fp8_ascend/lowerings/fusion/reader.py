@@ -8,9 +8,9 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from torch_fp8_ascend.lowerings.emit import POINTWISE
+from torch_fp8_ascend.lowerings.emit import COMPARISONS, POINTWISE
 from torch_fp8_ascend.lowerings.expressions import SPAN, Axes, Expr, rounded, walk
-from torch_fp8_ascend.lowerings.fusion.axes import Labels, Matrix, Unreadable, union
+from torch_fp8_ascend.lowerings.fusion.axes import Labels, Matrix, Unreadable, require, union
 from torch_fp8_ascend.scaling.formats import FP8_DTYPES, FP8_MAX, WIDE_DTYPES
 
 aten = torch.ops.aten
@@ -18,14 +18,9 @@ FP32 = torch.float32
 
 RESHAPES = (aten.view, aten.reshape, aten._unsafe_view, aten.unsqueeze, aten.squeeze, aten.alias)
 _SYNONYMS = {"convert_element_type": "convert", "clamp_min": "maximum", "clamp_max": "minimum"}
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-_REDUCTIONS = {
-    aten.amax: "row_amax",
-    aten.max: "row_amax",
-    aten.sum: "row_sum",
-    aten.mean: "row_mean",
-}
-_LONGEST_CHAIN = 64
+_REDUCTIONS = (aten.amax, aten.max, aten.sum, aten.mean)
+_TUPLES = (aten.max.dim, torch.ops.fp8_ascend.quantize.default)
+_LONGEST = 64  # nodes on one path through a chain
 
 
 def packet(node: Node) -> Any:
@@ -48,8 +43,7 @@ class Reader:
                 expr = self._read_op(node, labels)
             except Unreadable:
                 expr = self._make("leaf", (), node.meta["val"].dtype, union(labels), (node, labels))
-            finally:
-                self._depth -= 1
+            self._depth -= 1
             self.read_as[node, labels] = expr
         return self.read_as[node, labels]
 
@@ -65,7 +59,7 @@ class Reader:
             node = pending.pop()
             if node not in reached and node not in leaves:
                 reached.add(node)
-                pending.extend(x for x in node.all_input_nodes if x in read or _is_tuple(x))
+                pending.extend(x for x in node.all_input_nodes if x in read or x.target in _TUPLES)
         return {node: found for node, found in read.items() if node in reached}
 
     def _make(self, op: str, args: Any, dtype: torch.dtype, axes: Axes, value: Any = None) -> Expr:
@@ -76,13 +70,13 @@ class Reader:
         exprs = [x if isinstance(x, Expr) else self._constant(x, dtype) for x in args]
         return self._make(op, exprs, dtype, union([x.axes for x in exprs]))
 
-    def _constant(self, number: float, dtype: torch.dtype) -> Expr:
+    def _constant(self, number: float, dtype: torch.dtype, narrow: bool = False) -> Expr:
         held = torch.float64 if dtype == torch.float64 else FP32
-        return self._make("constant", (), held, Axes.NONE, float(number))
+        value = rounded(number, dtype) if narrow else float(number)
+        return self._make("constant", (), held, Axes.NONE, value)
 
     def _read_op(self, node: Any, labels: Labels) -> Expr:
-        if node.op != "call_function" or node in self.cuts or self._depth > _LONGEST_CHAIN:
-            raise Unreadable
+        require(node.op == "call_function" and node not in self.cuts and self._depth <= _LONGEST)
         op, source = packet(node), next(iter(node.args), node)
         if op in RESHAPES and node.target is not aten.view.dtype:
             return self.read(source, self.matrix.reshaped_from(_value(source).shape, labels))
@@ -96,14 +90,13 @@ class Reader:
         # float64 must never reach an NPU; float64.py has removed what it could.
         extra = () if self.device.type == "npu" else (torch.float64,)
         known = dtype in (*WIDE_DTYPES, *FP8_DTYPES, torch.bool, *extra)
-        if not known or _value(node).device != self.device:
-            raise Unreadable
+        require(known and _value(node).device == self.device)
         if op is torch.ops.fp8_ascend.cast:
             scale = self.read(node.args[1], (Axes.NONE,) * _value(node.args[1]).dim())
             quotient = self._apply("div", FP32, self.read(source, labels), scale)
             return self._apply("convert", dtype, quotient)
         if op in (aten.full, aten.scalar_tensor) and dtype in (*WIDE_DTYPES, torch.float64):
-            return self._constant(rounded(_number(node.args[-1]), dtype), dtype)
+            return self._constant(_number(node.args[-1]), dtype, narrow=True)
         if op in _REDUCTIONS and node.target is not aten.max.other:
             return self._read_reduction(node, labels, dtype)
         return self._read_pointwise(node, labels, dtype)
@@ -112,51 +105,43 @@ class Reader:
         parent, index = node.args
         if parent.target is aten.max.dim and index == 0:
             return self._read_reduction(parent, labels, _value(node).dtype)
-        if parent.target is not torch.ops.fp8_ascend.quantize.default:
-            raise Unreadable
+        require(parent.target is torch.ops.fp8_ascend.quantize.default)
         x, recipe, dtype = parent.args
         shape = _value(x).shape
         in_blocks = recipe == "1x128" and self.matrix.blocked
         one_block = recipe == "1x128" and shape and statically_known_true(shape[-1] <= SPAN)
         last = Axes.K if not index else Axes.BLOCKS if in_blocks else Axes.NONE
-        if not (in_blocks or one_block or recipe in ("tensorwise", "rowwise")):
-            raise Unreadable
-        if not shape or union(labels[:-1]) & Axes.K or labels[-1] != last:
-            raise Unreadable
+        require(in_blocks or one_block or recipe in ("tensorwise", "rowwise"))
+        require(shape and not union(labels[:-1]) & Axes.K and labels[-1] == last)
         matrix = self.read(x, self.matrix.checked(shape, [*[Axes.ROWS] * (len(shape) - 1), Axes.K]))
-        amax = self._block_amax(matrix) if in_blocks else self._amax(matrix, recipe == "tensorwise")
+        amax = self._amax(matrix, in_blocks, over_rows=recipe == "tensorwise")
         scale = self._make("scale_for", [amax], FP32, amax.axes, FP8_MAX[dtype])
         if index:
             return scale
         return self._apply("convert", dtype, self._apply("div", FP32, matrix, scale))
 
     def _read_reduction(self, node: Any, labels: Labels, dtype: torch.dtype) -> Expr:
-        source, op = node.args[0], _REDUCTIONS[packet(node)]
+        source, op = node.args[0], packet(node)
         in_blocks = Axes.BLOCKS in union(labels)
         dims = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim")
         dims = [dims] if isinstance(dims, int) else dims
         source_labels = self.matrix.reduced_from(_value(source), dims, labels)
         over_rows = Axes.ROWS in source_labels and Axes.ROWS not in labels
         operand = self.read(source, source_labels)
-        if dtype not in WIDE_DTYPES or operand.dtype not in WIDE_DTYPES:
-            raise Unreadable
-        if op != "row_amax":
-            if over_rows or in_blocks:
-                raise Unreadable
-            return self._make(op, [operand], dtype, union(labels))
+        require(dtype in WIDE_DTYPES and operand.dtype in WIDE_DTYPES)
+        if op in (aten.sum, aten.mean):
+            require(not over_rows and not in_blocks)
+            return self._make(f"row_{op.__name__}", [operand], dtype, union(labels))
         magnitude = operand
         while magnitude.op == "convert":
             magnitude = magnitude.args[0]
-        if magnitude.op != "abs":
-            raise Unreadable
-        return self._block_amax(operand) if in_blocks else self._amax(operand, over_rows)
+        require(magnitude.op == "abs")
+        return self._amax(operand, in_blocks, over_rows)
 
-    def _block_amax(self, operand: Expr) -> Expr:
-        if Axes.K not in operand.axes:
-            raise Unreadable
-        return self._make("block_amax", [operand], operand.dtype, operand.axes & ~Axes.LANES)
-
-    def _amax(self, operand: Expr, over_rows: bool) -> Expr:
+    def _amax(self, operand: Expr, in_blocks: bool, over_rows: bool) -> Expr:
+        if in_blocks:
+            require(Axes.K in operand.axes)
+            return self._make("block_amax", [operand], operand.dtype, operand.axes & ~Axes.LANES)
         per_row = self._make("row_amax", [operand], operand.dtype, operand.axes & Axes.ROWS)
         if over_rows and per_row.axes:
             return self._make("amax", [per_row], operand.dtype, Axes.NONE)
@@ -166,30 +151,20 @@ class Reader:
         name = getattr(packet(node), "__name__", "")
         name = _SYNONYMS.get(name, name)
         known = name in POINTWISE or name in ("reciprocal", "relu", "pow", "sigmoid")
-        if (
-            not known
-            or getattr(node.target, "namespace", "") not in ("aten", "prims")
-            or node.kwargs
-        ):
-            raise Unreadable
+        is_stock = getattr(node.target, "namespace", "") in ("aten", "prims")
+        require(known and is_stock and not node.kwargs)
         given = node.args[:1] if name == "convert" else node.args
         args = [self._argument(arg, labels) for arg in given]
         tensors = [arg for arg in args if isinstance(arg, Expr)]
         floats = tensors[1:] if name == "where" else tensors
-        if any(not x.dtype.is_floating_point or x.dtype in FP8_DTYPES for x in floats):
-            raise Unreadable
+        require(all(x.dtype.is_floating_point and x.dtype not in FP8_DTYPES for x in floats))
         if name == "convert":
-            if dtype == torch.bool or (args[0].dtype == torch.float64 and dtype != FP32):
-                raise Unreadable
+            require(dtype != torch.bool and (args[0].dtype != torch.float64 or dtype == FP32))
             return args[0] if args[0].dtype == dtype else self._apply(name, dtype, *args)
-        if name in _COMPARISONS:
+        if name in COMPARISONS:
             common = floats[0].dtype
-            if any(x.dtype != common for x in floats):
-                raise Unreadable
-            sides = [
-                x if isinstance(x, Expr) else self._constant(rounded(x, common), common)
-                for x in args
-            ]
+            require(all(x.dtype == common for x in floats))
+            sides = [x if isinstance(x, Expr) else self._constant(x, common, True) for x in args]
             return self._apply(name, torch.bool, *sides)
         args = [self._promoted(arg, name, position, dtype) for position, arg in enumerate(args)]
         return self._arithmetic(name, dtype, args)
@@ -205,25 +180,21 @@ class Reader:
         if name == "pow":
             if args[1] == 2:
                 return self._apply("mul", dtype, args[0], args[0])
-            if args[0] != 2:
-                raise Unreadable
+            require(args[0] == 2)
             return self._apply("exp2", dtype, args[1])
         if name == "div" and not isinstance(args[1], Expr) and self.device.type == "cuda":
-            if args[1] == 0:
-                raise Unreadable
+            require(args[1] != 0)
             # CUDA divides by a Python number through its reciprocal, eagerly and in Inductor.
             held = torch.float64 if dtype == torch.float64 else FP32
             return self._apply("mul", dtype, args[0], 1 / rounded(args[1], held))
         fp32_only = dtype == torch.float64 and name in ("sqrt", "sigmoid")
-        if fp32_only or POINTWISE[name].count("{") != len(args):
-            raise Unreadable
+        require(not fp32_only and POINTWISE[name].count("{") == len(args))
         return self._apply(name, dtype, *args)
 
     def _argument(self, arg: Any, labels: Labels) -> Any:
         if not isinstance(arg, Node):
             return _number(arg)
-        if _value(arg).device != self.device:
-            raise Unreadable
+        require(_value(arg).device == self.device)
         return self.read(arg, self.matrix.broadcast_from(_value(arg).shape, labels))
 
     def _promoted(self, arg: Any, name: str, position: int, dtype: torch.dtype) -> Any:
@@ -240,17 +211,11 @@ class Reader:
 
 
 def _value(node: Any) -> torch.Tensor:
-    value = node.meta.get("val") if isinstance(node, Node) else None
-    if not isinstance(value, torch.Tensor):
-        raise Unreadable
+    value: Any = node.meta.get("val") if isinstance(node, Node) else None
+    require(isinstance(value, torch.Tensor))
     return value
 
 
-def _is_tuple(node: Node) -> bool:
-    return node.target in (aten.max.dim, torch.ops.fp8_ascend.quantize.default)
-
-
 def _number(arg: Any) -> float:
-    if isinstance(arg, bool) or not isinstance(arg, (int, float)):
-        raise Unreadable
+    require(isinstance(arg, (int, float)) and not isinstance(arg, bool))
     return arg

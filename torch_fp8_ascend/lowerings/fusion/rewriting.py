@@ -11,7 +11,9 @@ from torch.fx import Node
 
 from torch_fp8_ascend.lowerings import buffers
 from torch_fp8_ascend.lowerings.expressions import Axes, Expr
-from torch_fp8_ascend.lowerings.fusion.axes import Labels, rows_then_k
+from torch_fp8_ascend.lowerings.fusion.axes import Labels, lies_in_rows, rows_then_k
+
+CONVERT = torch.ops.prims.convert_element_type.default
 
 
 def insert_op(before: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
@@ -43,17 +45,27 @@ def insert_lowering(
     return node
 
 
+def replace(old: Node, new: Node) -> None:
+    """Also erases the code that this leaves dead, with no sweep of the whole graph."""
+    old.replace_all_uses_with(new)
+    pending = [old]
+    while pending:
+        if not (node := pending.pop()).users and not node._erased and not node.is_impure():
+            pending += node.all_input_nodes
+            node.graph.erase_node(node)
+
+
 def load_leaves(
     leaves: Sequence[Expr], tensors: Sequence[ir.TensorBox], k: Any
 ) -> dict[Expr, ir.IRNode]:
-    """Each leaf in memory, as a matrix of contiguous rows or as a vector."""
+    """Each leaf in memory, as a (rows, K) matrix that lies as it was traced, or as a vector."""
     loaded = {}
     for leaf, tensor in zip(leaves, tensors, strict=True):
+        node, labels = leaf.value
         if Axes.K in leaf.axes:
-            k_last = lowering.permute(tensor, rows_then_k(leaf.value[1]))
-            loaded[leaf] = buffers.rows_by_k(
-                lowering.view(k_last, [-1, buffers.as_sympy(k)]), 1, True
-            )
+            k_last = lowering.permute(tensor, rows_then_k(labels))
+            flat = lowering.view(k_last, [-1, buffers.as_sympy(k)])
+            loaded[leaf] = buffers.rows_by_k(flat, 1, lies_in_rows(node.meta["val"], labels))
         else:
             loaded[leaf] = buffers.vector(tensor)
     return loaded
@@ -62,6 +74,4 @@ def load_leaves(
 def as_node_shape(matrix: ir.TensorBox, node: Node, labels: Labels) -> ir.TensorBox:
     order = rows_then_k(labels)
     shape = [buffers.as_sympy(node.meta["val"].shape[dim]) for dim in order]
-    return lowering.permute(
-        lowering.view(matrix, shape), [order.index(d) for d in range(len(order))]
-    )
+    return lowering.permute(lowering.view(matrix, shape), [*map(order.index, sorted(order))])
