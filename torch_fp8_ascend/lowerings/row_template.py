@@ -48,9 +48,10 @@ def render_rows(
         blocks, width = blocks + 2, width and max(width, SPAN)
     by_columns = any(x.axes == Axes.BOTH and leaves[x].get_stride()[1] != 1 for x in leaves)
     config = plan_rows(choice.work.target, width, bool(amax), blocks + by_columns)
-    if by_columns:  # loads then run across the rows, and stores along them
-        config = replace(config, rows=32, k=max(32, config.rows * config.k // 32), whole_row=False)
     config = replace(config, emulated=choice.path.config.emulated)
+    if by_columns:  # loads then run across the rows. Encoding in software leaves UB for fewer.
+        width = max(32, config.rows * config.k // 32)
+        config = replace(config, rows=16 if config.emulated else 32, k=width, whole_row=False)
     kernel = _Kernel(choice, config, m, k, leaves, roots=outputs)
     if amax:
         bits = _amax_bits(kernel, amax[0])

@@ -99,7 +99,7 @@ def _take(chain: Chain, op: object) -> bool:
     if not (pays and _fits(chain) and (target := backends.target_for(chain.device))):
         return False
     recipe = "tensorwise" if chain.has("amax") else "1x128" if chain.matrix.blocked else "rowwise"
-    operand = Operand(chain.roots[0].dtype, 1, Grid(Recipe(recipe)))
+    operand = Operand(chain.roots[0].dtype, 0 if chain.down_columns() else 1, Grid(Recipe(recipe)))
     sizes = str((chain.matrix.rows, chain.matrix.k))
     choice = routing.choose(routing.CompiledQuantizer(target, chain.device, operand, sizes))
     if choice.path.config:
