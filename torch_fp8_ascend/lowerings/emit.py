@@ -63,6 +63,7 @@ class Emitter:
     ) -> None:
         self.target, self.inputs, self.block = target, inputs, block
         self.known: dict[Expr, str] = {}
+        self.loads: dict[Expr, str] = {}  # source text for leaves that lie in another way
         self._names = (f"{prefix}{number}" for number in itertools.count())
         self._lines: list[str] = []
         self._depth = 0
@@ -128,7 +129,7 @@ class Emitter:
         if expr.op == "constant":
             return f'tl.full([], float("{expr.value!r}"), {triton_type(expr.dtype)})'
         if expr.op == "leaf":
-            return self._load(expr)
+            return self.loads.get(expr) or self._load(expr)
         if expr.op in ROW_REDUCTIONS:
             return self._reduce(expr)
         if expr.op == "amax":  # the block holds every row, and rows past the end gave 0
@@ -173,9 +174,8 @@ class Emitter:
 
     def _load(self, leaf: Expr) -> str:
         name, rows, count = self.inputs[leaf], self.block.rows, self.block.row_count
-        steps = [f'{{{{stride("{name}", {dim})}}}}' for dim in range(2)]
         address, mask = {
-            Axes.BOTH: (f"{rows} * {steps[0]} + k * {steps[1]}", "inside"),
+            Axes.BOTH: (f'{rows} * {{{{stride("{name}", 0)}}}} + k', "inside"),
             Axes.K: ("k", "k < K"),
             Axes.ROWS: (rows, f"{rows} < {count}"),
             # As a block: Ascend's scalar unit lacks most of the arithmetic.

@@ -24,6 +24,12 @@ from torch_fp8_ascend.scaling.formats import FP8_MAX
 # Up to this many elements, every program finds a tensorwise amax for itself, which saves a launch.
 _SMALL_MATRIX = 32768
 _OWN_ROWS = "tl.program_id(0) * ROWS, M, tl.num_programs(0) * ROWS"
+# Indexing it as (rows, K) instead takes five times the UB.
+_TRANSPOSED_LOAD = """tl.trans(tl.load(
+    {0} + (k0 + tl.arange(0, BLOCK_K)[:, None]).to(INDEX_DTYPE) * {{{{stride("{0}", 1)}}}}
+    + (m0 + tl.arange(0, ROWS)[None, :]),
+    (k0 + tl.arange(0, BLOCK_K)[:, None] < K) & (m0 + tl.arange(0, ROWS)[None, :] < M), 0.0,
+).to(tl.float32))"""
 
 
 @SymbolicGridFn
@@ -46,13 +52,13 @@ def render_rows(
     width = int(k) if k.is_number else None
     if find(outputs, "block_amax"):
         blocks, width = blocks + 2, width and max(width, SPAN)
-    by_columns = any(x.axes == Axes.BOTH and leaves[x].get_stride()[1] != 1 for x in leaves)
-    config = plan_rows(choice.work.target, width, bool(amax), blocks + by_columns)
+    by_columns = [x for x in leaves if x.axes == Axes.BOTH and leaves[x].get_stride()[1] != 1]
+    config = plan_rows(choice.work.target, width, bool(amax), blocks + len(by_columns))
+    if by_columns:  # loads then run across the rows, and stores along them
+        config = replace(config, rows=32, k=max(32, config.rows * config.k // 32), whole_row=False)
     config = replace(config, emulated=choice.path.config.emulated)
-    if by_columns:  # loads then run across the rows. Encoding in software leaves UB for fewer.
-        width = max(32, config.rows * config.k // 32)
-        config = replace(config, rows=16 if config.emulated else 32, k=width, whole_row=False)
     kernel = _Kernel(choice, config, m, k, leaves, roots=outputs)
+    kernel.emit.loads = {x: _TRANSPOSED_LOAD.format(kernel.emit.inputs[x]) for x in by_columns}
     if amax:
         bits = _amax_bits(kernel, amax[0])
         kernel.emit.known[amax[0]] = kernel.emit.assign(f"{bits}.to(tl.float32, bitcast=True)")
