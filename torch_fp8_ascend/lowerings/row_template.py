@@ -82,14 +82,13 @@ class _Kernel:
         self.emit = Emitter(self.choice.work.target, names, block, "v")
         for dim, size in enumerate("MK"):
             self.emit.line(f'{size} = tl.cast({{{{size("grid", {dim})}}}}, tl.int32)')
-        self.device = self.choice.work.device
 
-    def render(self, layout: ir.Layout, written: list[ir.IRNode]) -> ir.TensorBox:
+    def render(self, dtype: torch.dtype, size: list[Any]) -> ir.TensorBox:
         body, functions = self.emit.take(), library(self.choice.work.target)
         output = generate(
             *("rows", _grid, self.choice, self.config, self.k, self.inputs, body, functions, {}),
-            layout=layout,
-            mutated_inputs=written or None,
+            layout=ir.FixedLayout(self.choice.work.device, dtype, size),
+            mutated_inputs=[x for name, x in self.inputs.items() if name.startswith("out")] or None,
             call_sizes=[self.m, self.k],
             ROWS=self.config.rows,
             BLOCK_K=self.config.k,
@@ -109,7 +108,7 @@ def _amax_bits(kernel: _Kernel, amax: Expr) -> str:
     _scan_rows(first.emit, amax, _OWN_ROWS)
     first.emit.line("partial = tl.max(largest, 0)\nprogram = tl.program_id(0) + tl.arange(0, 1)")
     first.emit.line(store_output("'program'", "partial", "program >= 0", "1"))
-    partials = first.render(ir.FixedLayout(kernel.device, torch.int32, [config.max_programs]), [])
+    partials = first.render(torch.int32, [config.max_programs])
     kernel.inputs["partials"] = ir.ExternKernel.realize_input(partials)
     width = 1 << (config.max_programs - 1).bit_length()
     return f"largest_partial(partials, tl.num_programs(0), {width})"
@@ -130,7 +129,7 @@ def _over_rows(emit: Emitter, bounds: str) -> Iterator[None]:
 
 def _store_outputs(kernel: _Kernel, outputs: Sequence[Expr]) -> list[ir.TensorBox]:
     """A template returns one tensor, so the FP8 data is that one and the rest are written to."""
-    emit = kernel.emit
+    emit, device = kernel.emit, kernel.choice.work.device
     main = next(i for i, x in enumerate(outputs) if x.dtype.itemsize == 1 and Axes.K in x.axes)
     results: dict[int, Any] = {}
     stored = [
@@ -140,9 +139,8 @@ def _store_outputs(kernel: _Kernel, outputs: Sequence[Expr]) -> list[ir.TensorBo
         if i != main:
             along_k = {Axes.K: kernel.k, Axes.BLOCKS: CeilDiv(kernel.k, SPAN), Axes.NONE: 1}
             size = [kernel.m if Axes.ROWS in expr.axes else 1, along_k[expr.axes & Axes.K]]
-            results[i] = lowering.empty_strided(size, None, dtype=stored[i], device=kernel.device)
+            results[i] = lowering.empty_strided(size, None, dtype=stored[i], device=device)
             kernel.inputs[f"out{i}"] = ir.ExternKernel.realize_input(results[i])
-    written = [kernel.inputs[f"out{i}"] for i in results]
 
     def store(i: int, address: str, mask: str) -> None:
         value = f"{emit.value(outputs[i])}.to({triton_type(stored[i])})"
@@ -164,8 +162,7 @@ def _store_outputs(kernel: _Kernel, outputs: Sequence[Expr]) -> list[ir.TensorBo
                     store(i, "rows * spans + span", "(rows < M) & (span < spans)")
             emit.line(f"data = {emit.value(outputs[main])}\nidx_m = rows\nidx_n = k")
             emit.line(store_output("'idx_m', 'idx_n'", "data", "inside", "'ROWS', 'BLOCK_K'"))
-    layout = ir.FixedLayout(kernel.device, stored[main], [kernel.m, kernel.k])
-    results[main] = kernel.render(layout, written)
+    results[main] = kernel.render(stored[main], [kernel.m, kernel.k])
     for i, expr in enumerate(outputs):
         if stored[i] != expr.dtype:
             results[i] = ir.TensorBox(buffers.reinterpreted(results[i], expr.dtype))

@@ -118,10 +118,9 @@ class Matrix:
         require(reduced and Axes.LANES not in union(labels))
         if Axes.BLOCKS in union(labels):
             kept = iter(label for label in labels if label)
-            wide = [not equal(size, 1) for size in shape]
             source = [
-                Axes.LANES if dim in reduced else next(kept) if wide[dim] else Axes.NONE
-                for dim in range(len(shape))
+                Axes.LANES if dim in reduced else Axes.NONE if equal(size, 1) else next(kept)
+                for dim, size in enumerate(shape)
             ]
             return self.checked(shape, source)
         # Over everything, any split into rows and K will do: take K to be what is contiguous.

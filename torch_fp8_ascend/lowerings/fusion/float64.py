@@ -30,12 +30,11 @@ class _Ratio:
 
 
 def _read(node: Any) -> _Ratio | None:
-    if not isinstance(node, Node) or node.op != "call_function" or node.kwargs or not node.args:
+    if getattr(node, "op", None) != "call_function" or node.kwargs or not node.args:
         return None
     if getattr(node.meta.get("val"), "dtype", None) != torch.float64:
         return None
-    args: Any = node.args
-    op, (source, *rest) = packet(node), args
+    op, (source, *rest) = packet(node), node.args
     if node.target is CONVERT:
         return _Ratio(source) if source.meta["val"].dtype in WIDE_DTYPES else None
     ratio = _read(source)
