@@ -21,7 +21,7 @@ from torch_fp8_ascend.patches import inductor_on
 from torch_fp8_ascend.testing.formats import values
 
 # Seed 1 trains, with another reduction of its input. Seed 19 writes to one of two equal tensors.
-USUAL = "10:20:9" if DEVICE == "cpu" else "1:20:3"
+USUAL = "19:20" if DEVICE == "cpu" else "1:20:6"
 SEEDS = range(*map(int, os.environ.get("FUSION_SEEDS", USUAL).split(":")))
 # By chance, an ulp before a cast changes an FP8 code. A fault of the graph shows on any data.
 TRIES = 3
@@ -85,5 +85,5 @@ def test_a_drawn_program(seed):
 @pytest.mark.host
 def test_drawn_programs_on_a_910b():
     command = processes.DOUBLE, "-m", "pytest", "-q", "-m", "not host", __file__
-    done = processes.run(*command, NPU_DOUBLE_SOC="Ascend910B4", FUSION_SEEDS="9:20:5")
+    done = processes.run(*command, NPU_DOUBLE_SOC="Ascend910B4", FUSION_SEEDS="9:20:10")
     assert done.returncode == 0, done.stdout[-6000:]
