@@ -65,6 +65,7 @@ def hook_into_inductor(
     if torch.__version__.startswith("2.14."):  # hardly any model compiles on torch_npu 2.14.0
         after_import(_NPU_LOWERING, _accept_strict_sum)
         after_import(_NPU_SCHEDULING, _skip_cuda_epilogues)
+    after_import(_NPU_GENERATOR, _loop_over_dynamic_reductions)
     with contextlib.ExitStack() as undo:
         # Inductor hashes every entry here, and runs only those named after a device.
         # Upstream: a registry of extensions' cache keys.
@@ -201,6 +202,22 @@ def allocating_with(empty_strided: Hook, device: torch.device) -> Iterator[None]
                 for name in {"empty_strided", f"empty_strided_{device.type}"} & vars(graph).keys():
                     stack.enter_context(replaced(graph, name, empty_strided))
         yield
+
+
+def _loop_over_dynamic_reductions() -> None:
+    """Our guard on a decode's M makes a reduction over M persistent, and so silently wrong.
+
+    Upstream: torch_npu sizes that block by the first length that it sees, and masks no load.
+    """
+    kernel = getattr(sys.modules[_NPU_GENERATOR], "NPUIndexTritonKernel", None)
+
+    def if_static(stock: Hook, self: Any) -> bool:
+        length = self.features.reduction_numel
+        length = length.numels() if hasattr(length, "numels") else length
+        return not getattr(length, "free_symbols", None) and stock(self)
+
+    if kernel:
+        _in_inductor.enter_context(_wrapped(kernel, "should_use_persistent_reduction", if_static))
 
 
 def _accept_strict_sum() -> None:

@@ -80,3 +80,16 @@ def test_a_reduction_of_the_product_is_no_epilogue(m):
     results, count = count_launches(layer, *call)
     assert_close(results, layer(*call))
     assert count > 1 + (m > 16)
+
+
+def test_a_sum_over_the_dynamic_rows_of_a_decode():
+    """The guard on M bounds the sum's length, which tempts Inductor to take it in one block."""
+
+    def layer(x, weights):
+        return linear(x, weights), x.sum(0)
+
+    run = compiled(layer)
+    for m in (4, 11, 3):
+        call = arguments(m)
+        torch._dynamo.mark_dynamic(call[0], 0)
+        assert_close(run(*call), layer(*call))

@@ -14,10 +14,12 @@ from torch_fp8_ascend import patches
 from torch_fp8_ascend.backends.request import Request
 from torch_fp8_ascend.backends.target import Target
 from torch_fp8_ascend.ops.quantize import quantize
+from torch_fp8_ascend.reference import quantize as reference
 from torch_fp8_ascend.runtime.gemm_check import probe_for
 from torch_fp8_ascend.runtime.paths import Path
 from torch_fp8_ascend.runtime.verdicts import Check
 from torch_fp8_ascend.scaling.describe import Operand
+from torch_fp8_ascend.testing.buffers import Style
 from torch_fp8_ascend.testing.case import Case
 from torch_fp8_ascend.testing.conversions import Conversions
 
@@ -63,9 +65,15 @@ def quantizer(target: Target, device: torch.device, operand: Operand, path: Path
     """The kernel that the fusion pass writes for amax, scale and cast."""
     sizes = 4 * target.vector.programs + 1, target.vector.block // 2 - 16
     probe = Conversions("quantize", operand.recipe.value, *sizes, narrow=operand.dtype, hard=True)
+    if by_columns := operand.k_dim == 0:
+        probe = replace(probe, style=Style("columns"))
 
     def graph(x: torch.Tensor, recipe: str, dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
-        data, scale = quantize(x, recipe, dtype)
+        if by_columns:  # the pass takes only a chain that is spelled out
+            data, scale = reference.quantize(x, operand.recipe, dtype, native=True)
+            data = data.contiguous()
+        else:
+            data, scale = quantize(x, recipe, dtype)
         few = scale[:16].t()
         return data, scale, torch._scaled_mm(data, data[:16].t(), scale, few, out_dtype=x.dtype)
 

@@ -1,5 +1,7 @@
 """Lets torch_npu's Inductor backend run with no Triton-Ascend. Its generators are untouched."""
 
+import builtins
+import dis
 import inspect
 import re
 
@@ -21,8 +23,11 @@ triton_helpers.set_driver_to_gpu = npu_helpers.set_driver_to_gpu = lambda: None
 def trial_compile(self):
     """The main generator tries its kernel on Triton's front end, and gives way on any error.
 
-    One error is known here. Any other kernel that cannot run fails when it is interpreted.
+    Two errors are known here. Any other kernel that cannot run fails when it is interpreted.
     """
+    used = {x.argval for x in dis.get_instructions(self.fn.fn) if x.opname == "LOAD_GLOBAL"}
+    if undefined := used - self.fn.fn.__globals__.keys() - vars(builtins).keys():
+        raise NameError(f"{undefined.pop()} is not defined")
     keeps_an_axis = any(
         not axis.startswith("r") for axis in self.inductor_meta.get("axis_names", ())
     )
