@@ -64,5 +64,4 @@ def test_a_vector_loaded_under_a_mask_of_its_own():
     arguments = gemm_inputs(24, 48, 64), scale(40)
     result, ran = run_compiled(layer, *arguments)
     assert_same_bits(result, layer(*arguments))
-    # An index of its own is no row or column vector, so Ascend leaves it out.
-    assert ran == (["template", "poi"] if DEVICE == "npu" else ["template"])
+    assert ran == ["template"]

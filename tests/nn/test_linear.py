@@ -127,7 +127,8 @@ def test_moves_and_casts_change_only_the_bias(recipe, change):
 )
 def test_compiles_whole_into_fused_kernels(recipe, activations, m, kernels):
     layer, x = fp8_layer(recipe, activations), uneven(2, m // 2, K)
-    out, kinds = run_compiled(torch.nn.Sequential(layer, torch.nn.ReLU()), x)
+    with torch.no_grad():
+        out, kinds = run_compiled(torch.nn.Sequential(layer, torch.nn.ReLU()), x)
     value, error, dtype = expected.of_layer(layer, x)
     assert_matches(out, expected.Expected(value.clip(0), error, dtype))
     assert 0 < len(kinds) <= kernels, kinds
