@@ -2,6 +2,7 @@
 
 import inspect
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -16,6 +17,11 @@ POINTEES = {
     torch.int32: "i32",
     torch.int64: "i64",
 }
+
+
+def every_option():
+    """The double's Triton knows none of Ascend's launch options, but the rig does."""
+    return mock.patch("torch_fp8_ascend.backends.ascend.target.known_options", dict)
 
 
 def job_for(launch, name, native=False):

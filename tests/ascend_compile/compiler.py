@@ -14,6 +14,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import types
 from pathlib import Path
 
 import ascendnpuir
@@ -271,6 +272,8 @@ def compile_job(job, folder):
 
 if __name__ == "__main__":
     gc.set_threshold(100_000)  # as in conftest.py
+    # The double has `compile_hint` where Triton-Ascend 3.2.2 does.
+    tl.extra.cann = types.SimpleNamespace(extension=tl)
     if IS_950:
         tl.dot_scaled = marked_dot
     for line in sys.stdin:

@@ -7,21 +7,22 @@ from unittest import mock
 import npu_double
 import torch
 
-from tests.ascend_compile.capture import job_for
+from tests.ascend_compile.capture import every_option, job_for
 from torch_fp8_ascend import backends
 from torch_fp8_ascend.backends.planner import plan_gemm
 from torch_fp8_ascend.backends.request import Memory, Request
 from torch_fp8_ascend.runtime import launch_cache
 
-# The public front end refuses FP8 `dot_scaled`. Only a chip's own self-check can clear that path.
+# MX takes its portable path, unless `choosing` is told otherwise.
 TARGET = dataclasses.replace(
     backends.target_for(torch.device("npu", 0)), scaled_dot=False, self_check=False
 )
 backends.target_for = lambda device: TARGET
+every_option().start()
 
 
 @contextlib.contextmanager
-def choosing(index):
+def choosing(index, **facts):
     """Forces one tile of those that a call may take. Yields the list of them, once known."""
     offered = []
 
@@ -31,7 +32,7 @@ def choosing(index):
         return [tiles[index % len(tiles)] if tiles == offered else tiles[0]]
 
     with mock.patch.object(
-        backends, "target_for", lambda _: dataclasses.replace(TARGET, tiles=tiles)
+        backends, "target_for", lambda _: dataclasses.replace(TARGET, tiles=tiles, **facts)
     ):
         yield offered
 

@@ -78,7 +78,7 @@ def main(arguments=None):
     options = parse(arguments)
     path, kept = options.output / "ascend-speed.csv", options.output / "ascend-speed"
     path.unlink(missing_ok=True)
-    table, filling, unbounded = {}, set(), set()
+    table, filling, unbounded, misplanned = {}, set(), set(), set()
     for name in dict.fromkeys(options.chip):
         works = [work for work in WORKS[name] if work in options.work]
         if not works:
@@ -101,13 +101,17 @@ def main(arguments=None):
             table[row] = min(percent, table.get(row, percent))
             if any(bound.fills_in_loop for bound in found):
                 filling.add(row)
+            if report.misplanned(call, found):
+                misplanned.add(row)
     table = {row: percent for row, percent in table.items() if row not in unbounded}
     report.save(table, path)
     has_floors = options.shape == DEFAULT_SHAPE and not options.pessimistic
     code = report.summarise(table, filling, report.read_floors() if has_floors else None)
     for row in sorted(unbounded):
         print(f"FAIL: no bound for {' '.join(row)}")
-    return 1 if unbounded else code
+    for row in sorted(misplanned) if has_floors else ():
+        print(f"FAIL: the tile costs are far from the bound for {' '.join(row)}")
+    return 1 if unbounded or (misplanned and has_floors) else code
 
 
 if __name__ == "__main__":

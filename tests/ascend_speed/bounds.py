@@ -131,15 +131,20 @@ def call_bounds(call, results, chip):
     """A bound for each launch, given the compiler's results. Launches follow on with no gap."""
     if call["vendor_ops"] or not call["launches"]:
         raise ModelError(f"the call does work outside Triton kernels: {call['vendor_ops']}")
-    bounds = []
-    for launch, result, size in zip(call["launches"], results, hbm_bytes(call, chip), strict=True):
+    bounds, launches = [], []
+    for launch, result in zip(call["launches"], results, strict=True):
         if "error" in result:
             raise ModelError(f"{launch['job']['function']} does not compile: {result['error']}")
         arguments = [launch["arguments"][name] for name in result["parameters"]]
-        bound = launch_bound(result["ir"], arguments, launch["grid"], chip)
-        hbm = chip.hbm_cycles(size)
-        bounds.append(bound._replace(cycles=max(bound.cycles, hbm), busy=bound.busy | {"HBM": hbm}))
-    return bounds
+        bounds.append(bound := launch_bound(result["ir"], arguments, launch["grid"], chip))
+        # One that stands by for rare data, after a launch that has written, moves nothing.
+        stands_by = not bound.busy.get("L2 writes") and bounds[0].busy.get("L2 writes")
+        launches.append(launch | {"views": []} if stands_by else launch)
+    moving = map(chip.hbm_cycles, hbm_bytes(call | {"launches": launches}, chip))
+    return [
+        bound._replace(cycles=max(bound.cycles, hbm), busy=bound.busy | {"HBM": hbm})
+        for bound, hbm in zip(bounds, moving, strict=True)
+    ]
 
 
 def percent(call, bounds, of, chip):

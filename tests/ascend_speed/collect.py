@@ -12,7 +12,7 @@ import npu_double
 import torch
 from torch.utils._pytree import tree_leaves
 
-from tests.ascend_compile.capture import job_for
+from tests.ascend_compile.capture import every_option, job_for
 from tests.ascend_speed import calls
 from tests.ascend_speed.works import WORKS
 
@@ -21,16 +21,20 @@ LONGEST_TABLE = 4096
 
 
 @contextlib.contextmanager
-def trusting(dot_scaled):
-    """Passes every path with no self-check. Nothing else here touches the package's internals."""
+def trusting(dot_scaled, tuned=None):
+    """Passes every path with no self-check."""
     from torch_fp8_ascend import backends
-    from torch_fp8_ascend.runtime import launch_cache
+    from torch_fp8_ascend.runtime import launch_cache, tuning
 
     target = backends.target_for(torch.device("npu", 0))
     scaled_dot = dot_scaled and target.scaled_dot
     target = dataclasses.replace(target, self_check=False, scaled_dot=scaled_dot)
     launch_cache.entries.clear()
-    with mock.patch.object(backends, "target_for", lambda device: target):
+    with (
+        mock.patch.object(backends, "target_for", lambda device: target),
+        mock.patch.object(tuning, "fastest", lambda device, gemm: tuned),
+        every_option(),
+    ):
         yield
 
 
@@ -67,6 +71,19 @@ def buffer_of(tensor, role):
     return {"role": role, "address": tensor.data_ptr(), "bytes": tensor.nbytes}
 
 
+def planned_cycles():
+    """What the tile costs say of the last call's GEMM, if it was a dense one."""
+    from torch_fp8_ascend import backends
+    from torch_fp8_ascend.runtime import launch_cache
+
+    entry = list(launch_cache.entries.values())[-1]
+    gemm, config = entry.work, entry.path.config
+    if not hasattr(config, "tile") or gemm.groups:
+        return None
+    target, count = backends.target_for(torch.device("npu", 0)), config.tile.count(gemm.m, gemm.n)
+    return backends.Target.cost(target, config, gemm, count) * gemm.k
+
+
 def collect(case, shape):
     m, n, k = case.rows or shape[0], *shape[1:]
     given = []  # holding the tensors stops one scratch buffer from taking another's address
@@ -82,6 +99,7 @@ def collect(case, shape):
     return {
         "case": str(case),
         "macs": m * n * k,
+        "planned_cycles": planned_cycles(),
         "buffers": [{"role": x["role"], "bytes": x["bytes"]} for x in buffers],
         "launches": launches,
         "vendor_ops": vendor_ops,
@@ -94,7 +112,7 @@ if __name__ == "__main__":
     found = []
     for name in names:
         work = WORKS[chip][name]
-        with trusting(work.dot_scaled):
+        with trusting(work.dot_scaled, work.tuned):
             sizes = [int(size) for size in shape.split("x")]
             found += [{"work": name} | collect(case, sizes) for case in work.cases]
     Path(output).write_text(json.dumps(found))

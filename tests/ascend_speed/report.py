@@ -5,6 +5,7 @@ from pathlib import Path
 
 FLOORS = Path(__file__).with_name("floors.csv")
 SMALLEST_SHARE = 0.005
+COST_TOLERANCE = 1.3
 
 
 def describe(call, bounds, percent, of, chip):
@@ -25,6 +26,15 @@ def describe(call, bounds, percent, of, chip):
         lines.append(f"  {name}, {time:.1f} us: {', '.join(notes)}")
         lines.append("    " + ", ".join(f"{p} {x:.0%}" for p, x in ranked if x >= SMALLEST_SHARE))
     return "\n".join(lines)
+
+
+def misplanned(call, bounds):
+    """Whether the planner's cost for a GEMM has strayed from the bound on its longest launch."""
+    if call["planned_cycles"] is None:
+        return False
+    bound = max(bounds, key=lambda bound: bound.cycles)
+    ratio = max(call["planned_cycles"], bound.busy["HBM"]) / bound.cycles
+    return not 1 / COST_TOLERANCE <= ratio <= COST_TOLERANCE
 
 
 def save(table, path):

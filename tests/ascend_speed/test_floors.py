@@ -6,6 +6,7 @@ import pytest
 
 from tests.ascend_speed import report
 from tests.ascend_speed.__main__ import main
+from tests.ascend_speed.bounds import Bound
 from tests.ascend_speed.works import WORKS
 
 pytestmark = pytest.mark.host
@@ -20,6 +21,14 @@ def test_every_work_has_a_floor():
 )
 def test_exit_code(floors, code):
     assert report.summarise({("950", "mx"): 35.0}, set(), floors) == code
+
+
+@pytest.mark.parametrize(
+    ("planned", "hbm", "strayed"), [(76, 0, True), (78, 0, False), (131, 0, True), (9, 100, False)]
+)
+def test_a_tile_cost_is_held_to_its_bound(planned, hbm, strayed):
+    found = [Bound(5, {"HBM": 5}), Bound(100, {"HBM": hbm})]
+    assert report.misplanned({"planned_cycles": planned}, found) == strayed
 
 
 def test_the_command_fails_below_a_floor_and_keeps_its_evidence(tmp_path, monkeypatch, capsys):

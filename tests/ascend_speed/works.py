@@ -5,6 +5,7 @@ from typing import NamedTuple
 DEFAULT_SHAPE = "4096x4096x4096"
 RAGGED_ROWS = 1100
 DECODE_ROWS = 1, 16
+BUFFERED = "fp8 256x128x128, 2 stages, 1 a core, no-limit buffers"
 MX_LAYOUTS = "swizzled", "pairs", "plain"
 
 
@@ -21,6 +22,7 @@ class Work(NamedTuple):
     cases: list[Case]
     of: str = "cube"  # its bound is a share of the cube's peak, or of "HBM"'s bandwidth
     dot_scaled: bool = False  # whether the chip is taken to pass the self-check of `dot_scaled`
+    tuned: str | None = None  # the path that `tune` is taken to have chosen
 
 
 def _decode(*kinds):
@@ -37,6 +39,7 @@ WORKS = {
         f"rowwise-{RAGGED_ROWS}": Work([Case("quantized", "rowwise", RAGGED_ROWS)]),
         f"grouped-{RAGGED_ROWS}": Work([Case("grouped", rows=RAGGED_ROWS)]),
         "block": Work([Case("quantized", "128x128")]),
+        "block-tuned": Work([Case("quantized", "128x128")], tuned=BUFFERED),
         "mixed": Work([Case("mixed")]),
         "mx": Work([Case("mx", layout) for layout in MX_LAYOUTS]),
         "mx-native": Work([Case("mx_native")], dot_scaled=True),

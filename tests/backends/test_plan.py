@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 from expecttest import assert_expected_inline
 
-from tests.inputs import E5M2, FP32
+from tests.inputs import DEEPSEEK, E5M2, FP32, MX
 from tests.planning import plan, plans, tiles_by_m, tuning_names
-from torch_fp8_ascend.backends.ascend.target import ascend_950
+from torch_fp8_ascend.backends.ascend.target import ascend_910b, ascend_950
+from torch_fp8_ascend.runtime.paths import Path
 
 pytestmark = pytest.mark.host
-ASCEND = ascend_950(36)
+ASCEND, A910B = ascend_950(36), ascend_910b(20)
 
 
 def test_tiles_grow_with_m():
@@ -70,3 +71,25 @@ def test_only_tiles_whose_partial_results_fit_on_chip_are_split():
     configs = plans(ASCEND, 16, n=256, k=16384)
     assert {(x.tile.m, x.tile.n) for x in configs if x.split_k > 1} == {(16, 64), (16, 128)}
     assert any(x.tile.m == 64 for x in configs)
+
+
+@pytest.mark.parametrize(
+    ("target", "call"),
+    [(ASCEND, {"b": E5M2}), (ASCEND, {"recipes": MX}), (A910B, {}), (A910B, {"recipes": DEEPSEEK})],
+)
+def test_only_a_large_gemm_with_bounded_scratch_is_unpacked(target, call):
+    assert plan(target, 4096, **call).tile.unpacks
+    assert not plan(target, 128, 128, 128, **call).tile.unpacks
+    for size in ((127, 4096, 4096), (4096, 2**17 - 4095, 4096)):
+        assert not any(x.tile.unpacks for x in plans(target, *size, **call))
+    assert plan(target, 4096, 2**17 - 4096, **call).tile.unpacks  # 1 GiB
+
+
+def test_fp32_scales_are_folded_only_for_fast_accumulation():
+    assert not any(x.tile.unpacks for x in plans(A910B, 4096, recipes=DEEPSEEK, fast=False))
+
+
+def test_a_form_that_wins_at_an_assumed_rate_is_left_to_tune():
+    names = [Path("triton", x).name for x in plans(ASCEND, 4096, recipes=DEEPSEEK)]
+    assert names[0] == "fp8 128x128x128, 2 stages, 1 a core"
+    assert "fp8 256x128x128, 2 stages, 1 a core, no-limit buffers" in names

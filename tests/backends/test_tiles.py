@@ -35,6 +35,7 @@ TARGET = (
 
 def each_tile(**call):
     tiles = [config.tile for config in plans(TARGET, 4096, **call)]
+    tiles = [tile for tile in tiles if not tile.suffix]  # test_forms.py has the others
     return [pytest.param(call, tile, id=f"{tile}-{call.get('b', '')}") for tile in tiles]
 
 

@@ -6,10 +6,12 @@ import pytest
 import torch
 
 import torch_fp8_ascend as fp8
+from tests import forms
 from tests.devices import DEVICE, set_target
 from tests.inputs import DEEPSEEK, E4M3, E5M2, FP32, MX, block_call
 from tests.opinfos import op_db
 from tests.planning import plans
+from torch_fp8_ascend.backends.ascend.forms import UbSumTile
 from torch_fp8_ascend.backends.ascend.target import Ascend, ascend_910b, ascend_950
 from torch_fp8_ascend.cli import main
 from torch_fp8_ascend.diagnostics.stress import ragged
@@ -27,8 +29,10 @@ class OnHopper(Ascend):
     """Only two things differ: enough warps to hold a tile, and a K that fits shared memory."""
 
     def refine(self, config, request, tile_count):
-        tile = config.tile
-        while tile.num_stages * (tile.m + tile.n) * tile.k > SHARED_BYTES:
+        config, tile = super().refine(config, request, tile_count), config.tile
+        # Hopper upcasts the operands of `dot_scaled`, and keeps both copies.
+        width = 2 if tile.unpacks else 3 if isinstance(tile, UbSumTile) else 1
+        while tile.num_stages * (tile.m + tile.n) * tile.k * width > SHARED_BYTES:
             tile = dataclasses.replace(tile, k=tile.k // 2)
         return dataclasses.replace(config, tile=tile)
 
@@ -83,6 +87,19 @@ def test_the_opinfos(posing, monkeypatch, op, share):
     for sample in list(op.sample_inputs(DEVICE, E4M3))[share::4]:
         args = sample.input, *sample.args
         assert_matches(op.op(*args, **sample.kwargs), op.ref(*args, **sample.kwargs))
+
+
+@pytest.mark.cuda
+@forms.each_form
+def test_every_form(posing, monkeypatch, chip, form, gemms):
+    forms.check(monkeypatch, form, gemms)
+
+
+@pytest.mark.cuda
+@each_chip
+@forms.each_extreme
+def test_scales_too_extreme_to_fold(posing, monkeypatch, extreme):
+    forms.check_extreme(monkeypatch, *extreme)
 
 
 @pytest.mark.cuda

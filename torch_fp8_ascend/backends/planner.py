@@ -106,4 +106,4 @@ def plan_blocks(target: Target, k: int, recipe: Recipe) -> RowConfig:
     else:
         width = min(unit.block // 8, 1 << (max(k, 128) - 1).bit_length())
         rows = unit.block // width
-    return RowConfig(rows, width, True, unit.programs, emulated)
+    return RowConfig(rows, width, True, unit.programs, emulated, slow_where=unit.slow_where)

@@ -31,6 +31,7 @@ class VectorUnit:
     full_blocks: int | None = None
     # In a GEMM, its compiler crashes on the amax of one row unless that takes two steps or more.
     lone_row_needs_loop: bool = False
+    slow_where: bool = False  # a `where` before a broadcast is repeated for each element
 
 
 class Vendor(Protocol):

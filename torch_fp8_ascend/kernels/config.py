@@ -1,7 +1,7 @@
 """What a planner may choose about a kernel. Importing this does not import Triton."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from torch_fp8_ascend.scaling.sizes import cdiv
 
@@ -23,6 +23,8 @@ class Tile:
     balanced: bool = False  # with fewer tiles than cores, narrow them by a mask, by up to half
     # The on-chip bytes that it leaves for each of its elements, for a fused epilogue's tensors.
     epilogue_room: int = 0
+    suffix: ClassVar[str] = ""  # tells its path's name from that of another form of the same size
+    unpacks: ClassVar[bool] = False  # earlier launches make its operands, so no template can
 
     @property
     def area(self) -> int:
@@ -68,6 +70,7 @@ class RowConfig:
     max_programs: int
     emulated: bool  # it converts FP8 in software
     tensorwise: bool = False
+    slow_where: bool = False
 
     def programs(self, rows: int) -> int:
         return min(self.max_programs, cdiv(rows, self.rows))

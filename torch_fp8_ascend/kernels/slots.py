@@ -14,8 +14,11 @@ LOAD_A: Any = None
 LOAD_B: Any = None
 SEEK_A: Any = None
 SEEK_B: Any = None
-# gemm/dots.py: adds the product of two blocks to an accumulator.
+# gemm/dots.py: adds the product of two blocks to an accumulator. MX_DOT takes their scales too.
 DOT: Any = None
+MX_DOT: Any = None
+# backends/ascend/dots.py: marks a block whose masked rows need no zeros.
+PAD_HINT: Any = None
 # gemm/scales.py: load the scales that are the same all along K, and those of one block along K.
 SCALE_A: Any = None
 SCALE_B: Any = None
@@ -28,3 +31,5 @@ DECODE_A: Any = None
 DECODE_B: Any = None
 # quantize/formula.py: divides by a scale, with correct rounding.
 DIVIDE: Any = None
+# quantize/formula.py: gives an MX block's code and factor.
+MX_SCALE: Any = None

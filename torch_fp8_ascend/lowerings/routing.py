@@ -42,7 +42,7 @@ class CompiledGemm(selector.Work):
         """A path with no config leaves the call to the eager op."""
         request, target = self.request, self.target
         paths = list(gemm_paths(target, self.device, request, chosen))
-        if paths[0].kind != "triton":
+        if paths[0].kind != "triton" or paths[0].config.tile.unpacks:
             return [Path("eager op", reason=paths[0].reason)]
         if not patches.takes_templates(self.device):
             cause = "fusion needs torch_npu 2.13.0 or later"
@@ -51,7 +51,8 @@ class CompiledGemm(selector.Work):
         # 950's compiler crashes on a GEMM that both encodes and decodes.
         encodes_a = request.memory.a_computed and target.fp8 != "emulated"
         may_emulate = not (request.gemm.out_dtype in FP8_DTYPES or encodes_a)
-        paths = [x for x in paths if x.config and (may_emulate or not x.config.emulated)]
+        paths = [x for x in paths if x.config and not x.config.tile.unpacks]
+        paths = [x for x in paths if may_emulate or not x.config.emulated]
         kind: Any = "unfused" if request.memory.a_computed else "eager op"
         return [*paths, Path(kind, reason="no template serves it")]
 
@@ -84,7 +85,7 @@ def tiles_to_time(choice: Choice) -> list[GemmConfig]:
     work, multiply = choice.work, choice.path.config.multiply
     offered = every_gemm_path(work.target, work.request, settings())
     alike = [x.config for x in offered if x.config and x.config.multiply == multiply]
-    whole = [replace(x, split_k=1) for x in alike]
+    whole = [replace(x, split_k=1) for x in alike if not x.tile.unpacks]
     return [x for x in whole if not selector.failure(work, Path("triton", x))]
 
 

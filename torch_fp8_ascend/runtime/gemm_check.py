@@ -18,6 +18,7 @@ from torch_fp8_ascend.scaling.describe import describe
 from torch_fp8_ascend.scaling.gemv import bind_weight_only, describe_weight_only
 from torch_fp8_ascend.scaling.sizes import cdiv
 from torch_fp8_ascend.testing.buffers import Style
+from torch_fp8_ascend.testing.case import Case
 from torch_fp8_ascend.testing.gemms import Gemms
 
 _VENDOR_TILE = Tile(128, 128, 256, cost=(1.0,))
@@ -30,7 +31,11 @@ def eager_check(target: Target, device: torch.device, request: Request, path: Pa
     nz = request.memory.b_nz and path.kind == "vendor"  # which is another kernel
 
     def run() -> None:
-        case = probe.draw(random.Random(0), "probe").on(device)
+        # The probe's MX scales are too extreme to fold, so they try only the kernel that redoes it.
+        for kind in ("probe", "codes") if path.config and path.config.tile.unpacks else ("probe",):
+            check(probe.draw(random.Random(0), kind).on(device))
+
+    def check(case: Case) -> None:
         if probe.form == "weight-only":
             call, gemm = bind_weight_only(*case.args), describe_weight_only(*case.args)
         else:
@@ -79,6 +84,7 @@ def probe_for(target: Target, request: Request, path: Path) -> Gemms:
         bias=request.bias,
         scale_result=request.scale_result,
         second_levels=request.second_levels,
+        folded=tile.unpacks,
         groups=_GROUPS,
         ends=ends,
         styles=tuple(

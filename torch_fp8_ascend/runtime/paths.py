@@ -30,7 +30,7 @@ class Path:
         config = self.config
         if isinstance(config, GemmConfig):
             word, tile = _PUBLIC_WORDS[config.multiply], config.tile
-            return f"{word} {tile}, {tile.num_stages} stages, {len(tile.cost)} a core"
+            return f"{word} {tile}, {tile.num_stages} stages, {len(tile.cost)} a core{tile.suffix}"
         if isinstance(config, RowConfig):
             return f"{'bytes' if config.emulated else 'fp8'} {config}"
         return self.kind
@@ -110,4 +110,8 @@ def _vendor_path(target: Target, request: Request, chosen: Settings) -> Path | N
 
 def _how(config: GemmConfig) -> str:
     split = f", with K split {config.split_k} ways to fill it" * (config.split_k > 1)
-    return f", {_PUBLIC_WORDS[config.multiply]}" * (config.multiply != "fp8") + split
+    return (
+        f", {_PUBLIC_WORDS[config.multiply]}" * (config.multiply != "fp8")
+        + config.tile.suffix
+        + split
+    )

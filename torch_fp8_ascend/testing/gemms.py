@@ -37,6 +37,7 @@ class Gemms:
     scale_result: bool = False
     second_levels: tuple[bool, bool] = (False, False)  # of NVFP4, in v2
     fast: bool = False
+    folded: bool | None = None  # whether fp32 block scales may be; with None, as an NPU plans
     groups: int = 3
     ends: tuple[int, ...] = ()  # of the groups; with none, they are drawn
     styles: tuple[Style, ...] = (DENSE, DENSE)
@@ -72,6 +73,7 @@ class Gemms:
             sums = (
                 "exact" if is_exact else oracle.sums_on(device, narrow.dtype, size["k"], self.fast)
             )
+            sums = "folded" if self._is_folded(device, size["m"]) else sums
             op: Any = oracle.grouped_mm if offs else oracle.scaled_mm
             right = op(narrow, w.mT, true_a, true_b, *offs, bias, extra, self.out, sums=sums)
             return [_after_relu(right) if self.form == "layer" else right]
@@ -82,6 +84,11 @@ class Gemms:
             stale = blank((size["m"], size["n"]), (size["n"], 1), self.out)
             op, out = op.overloadpacket.out, placed(stale, self.style_rest, rng)
         return Case(op, args, answer, out, extra if self.v2 else None)
+
+    def _is_folded(self, device: torch.device, m: int) -> bool:
+        allowed = (self.fast or self.dtypes[0] == BF16) and self.form not in GROUPED
+        planned = allowed and device.type == "npu" and m >= 128
+        return self.recipes[1] in LABELS[4:] and (planned if self.folded is None else self.folded)
 
     def _call(
         self, a: Any, w: Any, scales_a: Any, scales_b: Any, offs: Any, bias: Any, extra: Any

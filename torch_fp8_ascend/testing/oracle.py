@@ -71,17 +71,21 @@ def product(
     """The sum and its error, for operands and per-element scales that are all (rows, K).
 
     `sums` says how a run of products under one scale is added: "exact" where the values allow no
-    error, "fp32", or in a narrow accumulator, "promoted" every 128 products or "fast".
+    error, "fp32", or in a narrow accumulator, "promoted" every 128 products or "fast". "folded"
+    is "fp32" on operands that were multiplied by their scales and rounded to bf16.
     """
     k, left, right = x.shape[1], x * scales_x, w * scales_w
     scales_x, scales_w = np.broadcast_to(scales_x, x.shape), np.broadcast_to(scales_w, w.shape)
     changes = (
         []
-        if sums == "fp32"
+        if sums in ("fp32", "folded")
         else np.diff(np.concatenate([scales_x, scales_w])).any(0).nonzero()[0] + 1
     )
     roundings = len(changes) + 16 if sums == "exact" else k + 4
-    error = roundings * FP32_STEP * (abs(left) @ abs(right).T) + k * 2.0**-149
+    relative = roundings * FP32_STEP
+    for scales in (scales_x, scales_w) if sums == "folded" else ():
+        relative += (1 + relative) * (2.0**-8 + 2 * FP32_STEP) * (scales != 1).any()
+    error = relative * (abs(left) @ abs(right).T) + k * 2.0**-149
     if sums in ("promoted", "fast") and k:
         promotions = range(-first_k % 128, k, 128) if sums == "promoted" else ()
         for low, high in itertools.pairwise(sorted({0, *changes, *promotions, k})):

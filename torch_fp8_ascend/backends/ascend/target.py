@@ -2,14 +2,17 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import torch
 
-from torch_fp8_ascend.backends.ascend import cann, tiles_910b, tiles_950
-from torch_fp8_ascend.backends.request import FusedWork
+from torch_fp8_ascend.backends.ascend import cann, costs, tiles_910b, tiles_950
+from torch_fp8_ascend.backends.ascend.forms import BufferedTile, UbSumTile
+from torch_fp8_ascend.backends.request import FusedWork, Request
 from torch_fp8_ascend.backends.target import Target, VectorUnit
 from torch_fp8_ascend.kernels.config import GemmConfig, RowConfig, Tile
+from torch_fp8_ascend.scaling.describe import Gemm
 
 # Ascend keeps the temporaries of these in registers. Others, such as sin, pow and random numbers,
 # take whole tiles of UB or do not compile. `make ascend-check` compiles each one listed.
@@ -20,9 +23,25 @@ _MAX_OPS = 96
 # Builds of Triton-Ascend differ in these defaults. Some turn double buffering off on a 950. The
 # dynamic pipeline between cube and vector cores plans buffers that our budgets do not count.
 _OPTIONS = {"multibuffer": True, "enable_dynamic_cv_pipeline": False}
+_BUFFERED = {"limit_auto_multi_buffer_buffer": "no-limit"}
 
 
 class Ascend(Target):
+    def refine(self, config: GemmConfig, request: Request, tile_count: int) -> GemmConfig:
+        is_portable = config.tile.unpacks and config.multiply == "dot_scaled"
+        return dataclasses.replace(config, multiply="fp8") if is_portable else config
+
+    def cost(self, config: GemmConfig, gemm: Gemm, tile_count: int) -> float:
+        tile, time = config.tile, super().cost(config, gemm, tile_count)
+        if tile.unpacks:
+            return time + costs.unpacking_cost(gemm, self.cores)
+        # It wins or loses by L0C's rate to UB, which is only assumed, so `tune` must choose it.
+        if isinstance(tile, BufferedTile):
+            return math.inf
+        if config.multiply != "dot_scaled" or isinstance(tile, UbSumTile):
+            return time
+        return time * (costs.GATHERED if config.b_k_major else costs.SUMMED_IN_L0C)
+
     def admits(self, tile: Tile, work: FusedWork) -> bool:
         # A gather or a transposed access becomes a scalar loop. A byte is ample for a vector.
         used = sum(dtype.itemsize for dtype in work.tiles) + len(work.vectors)
@@ -30,15 +49,27 @@ class Ascend(Target):
         is_light = REGISTER_OPS.issuperset(work.ops) and work.ops.total() <= _MAX_OPS
         return compiles and is_light and used <= tile.epilogue_room
 
+    def builder(self, gemm: Gemm, config: GemmConfig) -> Any:
+        from torch_fp8_ascend.backends.ascend import builder  # imports Triton
+
+        return (builder.UnpackingBuilder if config.tile.unpacks else builder.AscendBuilder)(
+            gemm, config
+        )
+
     def options(self, config: GemmConfig | RowConfig) -> dict[str, Any]:
-        return {"num_stages": 2, **known_options()}
+        return {"num_stages": 2, **_options_for(config)}
 
     def template_options(self, config: GemmConfig | RowConfig, k: int | None) -> dict[str, Any]:
-        return super().template_options(config, k) | {"npu_compile_options": known_options()}
+        return super().template_options(config, k) | {"npu_compile_options": _options_for(config)}
+
+
+def _options_for(config: GemmConfig | RowConfig) -> dict[str, object]:
+    is_buffered = isinstance(config, GemmConfig) and isinstance(config.tile, BufferedTile)
+    return known_options(**_OPTIONS, **(_BUFFERED if is_buffered else {}))
 
 
 @functools.cache
-def known_options() -> dict[str, object]:
+def known_options(**wanted: object) -> dict[str, object]:
     """Triton-Ascend refuses an option that it does not know."""
     from triton.backends import backends
 
@@ -47,7 +78,7 @@ def known_options() -> dict[str, object]:
     from triton.backends.ascend.compiler import NPUOptions
 
     known = {field.name for field in dataclasses.fields(NPUOptions)}
-    return {name: value for name, value in _OPTIONS.items() if name in known}
+    return {name: value for name, value in wanted.items() if name in known}
 
 
 def ascend_950(cube_cores: int) -> Ascend:
@@ -58,6 +89,7 @@ def ascend_950(cube_cores: int) -> Ascend:
         scan_block=2048,
         full_blocks=3,
         lone_row_needs_loop=True,
+        slow_where=True,
     )
     return Ascend(
         "Ascend 950",

@@ -1,10 +1,13 @@
 """Tiles for emulated FP8. `make ascend-check` holds them to the 910B's UB of 192 KiB."""
 
+from torch_fp8_ascend.backends.ascend.costs import tile_cost
+from torch_fp8_ascend.backends.ascend.forms import unpacked_tiles
 from torch_fp8_ascend.backends.request import DECODE_ROWS, Request
 from torch_fp8_ascend.kernels.config import Multiply, Tile
 from torch_fp8_ascend.scaling.recipes import Recipe
 
 _SHAPES = ((16, 64), (16, 128), (64, 64), (64, 128))
+_UNPACKED_SHAPES = {1: (64, 64), 2: (128, 256), 4: (128, 128)}  # by the bytes of a result
 # Four fp32 tiles and a 16-bit one, loaded or stored: all that a 950's 128x128 leaves. Smaller tiles
 # get no more, so that `make ascend-check` compiles the largest epilogue of every kernel.
 EPILOGUE_BYTES = 18
@@ -23,5 +26,7 @@ def tiles(request: Request, multiply: Multiply) -> list[Tile]:
         shapes = [(16, 64)]
     if span and encodes:  # grouped, encoding the result overflows UB at 16x64
         shapes = [(16, 32)]
-    # Nothing has been timed on this chip, so a tile costs the bytes that it decodes.
-    return [Tile(m, n, gemm.step or 128, (m + n,), epilogue_room=EPILOGUE_BYTES) for m, n in shapes]
+    k, room = gemm.step or 128, EPILOGUE_BYTES
+    packed = [Tile(m, n, k, tile_cost(gemm, multiply, m, n), epilogue_room=room) for m, n in shapes]
+    wide = _UNPACKED_SHAPES[gemm.out_dtype.itemsize]
+    return [*unpacked_tiles(request, *wide, exact=packed[-1], pass_rows=16), *packed]

@@ -3,6 +3,8 @@
 from dataclasses import replace
 
 from torch_fp8_ascend.backends.ascend import tiles_910b
+from torch_fp8_ascend.backends.ascend.costs import tile_cost
+from torch_fp8_ascend.backends.ascend.forms import BufferedTile, UbSumTile, unpacked_tiles
 from torch_fp8_ascend.backends.ascend.tiles_910b import EPILOGUE_BYTES
 from torch_fp8_ascend.backends.request import DECODE_ROWS, Request
 from torch_fp8_ascend.kernels.config import Multiply, Tile
@@ -16,14 +18,40 @@ _RESULT_BYTES, _ACCUMULATOR_BYTES, _UPCAST_BYTES = 8, 4, 7
 # The narrow tiles give every core work when M or N is small.
 _SHAPES = ((16, 64), (16, 128), (16, 256), (64, 128), (64, 256), (128, 128))
 # 256x256 does not fit L0C. This one fills UB with a 16-bit output, so nothing can join it.
-_LARGEST = Tile(128, 256, 512, cost=(128 + 256,), balanced=True)
+_LARGEST = Tile(128, 256, 512, cost=(), balanced=True)  # `tiles` fills in every cost
 
 
 def tiles(request: Request, multiply: Multiply) -> list[Tile]:
-    upcast, step = multiply == "upcast", request.gemm.step
-    wanted = EPILOGUE_BYTES if request.epilogue else request.gemm.out_dtype.itemsize
     if multiply == "emulated":
         return tiles_910b.tiles(request, multiply)
+    gemm, offered = request.gemm, _other_forms(request, multiply) + _plain_tiles(request, multiply)
+    offered = [replace(x, cost=tile_cost(gemm, multiply, x.m, x.n)) for x in offered]
+    if multiply == "fp8" and gemm.span != 32:  # the cube takes these as they are, twice as fast
+        return offered
+    exact = _plain_tiles(request, "fp8" if multiply == "dot_scaled" else multiply)[-1]
+    wide = 128, 256 if gemm.out_dtype.itemsize == 2 else 128
+    return [*unpacked_tiles(request, *wide, exact=exact, pass_rows=32), *offered]
+
+
+def _other_forms(request: Request, multiply: Multiply) -> list[Tile]:
+    gemm, memory = request.gemm, request.memory
+    if gemm.groups or request.prologue_rows:
+        return []
+    may_fill_ub = gemm.out_dtype.itemsize == 2 and not request.epilogue
+    if multiply == "dot_scaled" and memory.a_k_major and not memory.b_k_major:
+        held = _RESULT_BYTES + _ACCUMULATOR_BYTES
+        summed: list[Tile] = [
+            UbSumTile(**vars(_tile(m, n, 512, False, held))) for m, n in _SHAPES if n <= 128
+        ]
+        return [*summed, UbSumTile(128, 256, 512, cost=())] if may_fill_ub else summed
+    if multiply == "fp8" and gemm.recipe == "1x128 by 128x128" and may_fill_ub:
+        return [BufferedTile(256, 128, 128, cost=())]
+    return []
+
+
+def _plain_tiles(request: Request, multiply: Multiply) -> list[Tile]:
+    upcast, step = multiply == "upcast", request.gemm.step
+    wanted = EPILOGUE_BYTES if request.epilogue else request.gemm.out_dtype.itemsize
     if multiply == "dot_scaled":  # this leaves half of each memory spare
         return [_tile(m, n, 256, False) for m, n in _SHAPES if n <= 128]
     if step:
@@ -40,8 +68,7 @@ def tiles(request: Request, multiply: Multiply) -> list[Tile]:
 def _tile(m: int, n: int, k: int, upcast: bool, held: int = _RESULT_BYTES) -> Tile:
     # The two vector cores beside a cube each take half of everything.
     free = 2 * _UB_BYTES - upcast * (m + n) * k * _UPCAST_BYTES
-    # Nothing has been timed on this chip, so a tile costs the bytes that it loads.
-    return Tile(m, n, k, cost=(m + n,), epilogue_room=min(free // (m * n) - held, EPILOGUE_BYTES))
+    return Tile(m, n, k, cost=(), epilogue_room=min(free // (m * n) - held, EPILOGUE_BYTES))
 
 
 def _block_tiles(request: Request, k: int, upcast: bool) -> list[Tile]:

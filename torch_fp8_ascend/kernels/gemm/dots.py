@@ -13,6 +13,14 @@ def fp8_dot(acc: tl.tensor, x: tl.tensor, w: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def mx_dot(
+    acc: tl.tensor, x: tl.tensor, w: tl.tensor, codes_x: tl.tensor, codes_w: tl.tensor
+) -> tl.tensor:
+    FORMAT: tl.constexpr = "e5m2" if w.dtype == tl.float8e5 else "e4m3"
+    return tl.dot_scaled(x, codes_x, FORMAT, tl.trans(w), codes_w, FORMAT, acc)
+
+
+@triton.jit
 def upcast(x: tl.tensor, w: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Both in one 16-bit type. Either of those holds any FP8 value."""
     x, w = DECODE_A(x), DECODE_B(w)

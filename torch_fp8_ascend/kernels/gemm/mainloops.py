@@ -16,6 +16,7 @@ from torch_fp8_ascend.kernels.slots import (
     DOT,
     LOAD_A,
     LOAD_B,
+    MX_DOT,
     RESCALE,
 )
 
@@ -119,7 +120,6 @@ def dot_scaled_loop(
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
 ) -> tl.tensor:
     """MX on the matrix unit, for operands of one type whose scales are contiguous along K."""
-    FORMAT: tl.constexpr = "e5m2" if b.dtype.element_ty == tl.float8e5 else "e4m3"
     m, n = m0 + tl.arange(0, BLOCK_M)[:, None], n0 + tl.arange(0, BLOCK_N)[:, None]
     acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for k0 in tl.range(k_start, k_stop, BLOCK_K, num_stages=STAGES):
@@ -129,6 +129,6 @@ def dot_scaled_loop(
         codes_w = tl.load(blocks_b + n * row_stride_b + block, (n < N) & inside, 127)
         x = LOAD_A(a, stride_a, m0, k0, M, k_stop, ROWS=BLOCK_M, COLUMNS=BLOCK_K)
         codes_x = tl.load(blocks_a + m * row_stride_a + block, (m < M) & inside, 127)
-        acc = tl.dot_scaled(x, codes_x, FORMAT, tl.trans(w), codes_w, FORMAT, acc)
+        acc = MX_DOT(acc, x, w, codes_x, codes_w)
     return acc
 # fmt: on

@@ -8,11 +8,11 @@ from torch_fp8_ascend.kernels.codecs import downcast, e8m0_halves
 from torch_fp8_ascend.kernels.launch import Launch
 from torch_fp8_ascend.kernels.quantize.formula import (
     magnitude_bits,
-    mx_scale_for,
     scale_for,
     to_fp8,
 )
 from torch_fp8_ascend.kernels.quantize.rows import RowBuilder, load_rows, row_numbers, store_rows
+from torch_fp8_ascend.kernels.slots import MX_SCALE
 from torch_fp8_ascend.scaling.formats import FP8_MAX, as_bytes
 from torch_fp8_ascend.scaling.recipes import Recipe
 from torch_fp8_ascend.scaling.sizes import cdiv
@@ -61,7 +61,7 @@ def quantize_blocks_kernel(
             spans = tl.reshape(values, [ROWS * BLOCK_K // SPAN, SPAN])
             largest = tl.max(magnitude_bits(spans), 1)
             if RECIPE == "1x32":
-                s, factor = mx_scale_for(largest, LIMIT=LIMIT)
+                s, factor = MX_SCALE(largest, LIMIT=LIMIT)
                 data = downcast(spans * factor[:, None], out, LIMIT=LIMIT)
             else:
                 s = scale_for(largest, LIMIT=LIMIT)

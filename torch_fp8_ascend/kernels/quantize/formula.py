@@ -41,6 +41,15 @@ def mx_scale_for(amax_bits: tl.tensor, LIMIT: tl.constexpr) -> tuple[tl.tensor, 
 
 
 @triton.jit
+def mx_scale_by_bits(amax_bits: tl.tensor, LIMIT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The same with no `where`, which Ascend would move after the broadcast, to every element."""
+    code = tl.maximum((amax_bits >> 23) - (8 if LIMIT == 448 else 15), 0)
+    nan = (0x7F800000 - amax_bits) >> 31  # all ones, or none
+    factor = ((254 - tl.maximum(code, 1)) << 23) & (nan ^ -1)
+    return (code | (nan & 255)).to(tl.uint8), factor.to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     """An error of one ulp can change an FP8 code."""
     return tl.div_rn(x, y)

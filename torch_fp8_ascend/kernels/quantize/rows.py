@@ -14,6 +14,8 @@ from torch_fp8_ascend.kernels.launch import Grid, Launch
 from torch_fp8_ascend.kernels.quantize.formula import (
     largest_partial,
     magnitude_bits,
+    mx_scale_by_bits,
+    mx_scale_for,
     scale_for,
     to_fp8,
 )
@@ -133,6 +135,7 @@ class RowBuilder:
             "DECODE_A": decoder(x.dtype, config.emulated),
             "SCALE_A": load_row_scales if recipe is Recipe.ROWWISE else load_tensor_scale,
             "DIVIDE": divide,
+            "MX_SCALE": mx_scale_by_bits if config.slow_where else mx_scale_for,
         }
 
     def launch(self, kernel: Function, grid: Grid, *scratch: Any, **arguments: Any) -> Launch:

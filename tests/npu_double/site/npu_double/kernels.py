@@ -28,12 +28,18 @@ exact = runpy.run_path(str(ROOT / "torch_fp8_ascend" / "backends/interpreter/exa
 exact["make_exact"]()
 runpy.run_path(str(ROOT / "tests" / "quick_interpreter.py"))["make_quick"]()
 
+
+def compile_hint(block, name):
+    """Only a compiler reads it."""
+
+
 # torch_npu's generated code imports this part of Triton-Ascend.
 if npu_double.TRITON_ASCEND == "3.2.0":
     tl.extra.ascend = types.SimpleNamespace(libdevice=tl.extra.libdevice)
+    tl.compile_hint = compile_hint
 else:
     tl.extra.cann = types.SimpleNamespace(
-        extension=types.SimpleNamespace(), libdevice=tl.extra.libdevice
+        extension=types.SimpleNamespace(compile_hint=compile_hint), libdevice=tl.extra.libdevice
     )
 tl.math.tanh = tl.extra.libdevice.tanh
 
