@@ -57,9 +57,10 @@ def convert(
             data, scale = reference.quantize(weight, Recipe(scheme.recipe), E4M3, native=True)
         else:
             data, scale = quantize(weight, scheme.recipe, E4M3)
+        data = data.contiguous()
         for names in group:
             old: Any = model.get_submodule(names[0])
-            tensors = data.contiguous(), scale, input_scales.get(names[0]), old.bias
+            tensors = data, scale, input_scales.get(names[0]), old.bias
             surgery.replace(model, names, surgery.fp8_layer(scheme, *tensors))
     surgery.close_fast_paths(model)
     return model

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.functional import ScalingType
 
+from torch_fp8_ascend import backends
 from torch_fp8_ascend.nn.scheme import FORMAT_KEY, Scheme, scale_shape
 from torch_fp8_ascend.ops.library import define
 from torch_fp8_ascend.ops.quantize import dequantize, quantize
@@ -86,6 +87,7 @@ class Linear(torch.nn.Module):
         self.register_buffer("input_scale", input_scale)
         offsets = torch.zeros(out_features, dtype=dtype, device=device)
         self.register_parameter("bias", torch.nn.Parameter(offsets) if bias else None)
+        self._lay_out()
 
     def extra_repr(self) -> str:
         return (
@@ -149,6 +151,19 @@ class Linear(torch.nn.Module):
     def _scheme(self) -> Scheme:
         return Scheme(self.recipe, self.activations)
 
+    def _lay_out(self) -> None:
+        """A chip's MX routine reads the weight as (K, N), and all else reads it as (N, K)."""
+        weight = self.weight
+        if self.recipe != "1x32" or self.activations == "weight_only" or self.in_features % 64:
+            return
+        target = weight.device.type in backends.by_device_type() and backends.target_for(
+            weight.device
+        )
+        raw = _as_bytes(weight)
+        laid = raw.t().contiguous().t() if target and target.scaled_dot else raw.contiguous()
+        if laid.stride() != raw.stride():
+            weight.data = laid.view(weight.dtype)  # in place, so that tied layers stay tied
+
     def _stored(self) -> dict[str, torch.Tensor]:
         return dict(self.named_buffers(recurse=False, remove_duplicate=False))
 
@@ -161,10 +176,13 @@ class Linear(torch.nn.Module):
             stored = {name: _moved(tensor, fn) for name, tensor in stored.items()}
         finally:
             self._buffers.update(stored)
+        self._lay_out()
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        if not (keep_vars or self.weight.is_contiguous()):  # a file holds it row by row
+            destination[prefix + "weight"] = _as_bytes(self.weight).contiguous().view(E4M3)
         destination[prefix + FORMAT_KEY] = self._scheme().to_record()
 
     def _load_from_state_dict(
@@ -198,6 +216,7 @@ class Linear(torch.nn.Module):
                 self._buffers[name] = given[name].detach()
             else:
                 _as_bytes(own).copy_(_as_bytes(given[name]))
+        self._lay_out()
 
     def _check_saved(self, prefix: str, given: dict[str, Any]) -> None:
         hint = "fp8.nn.load_checkpoint rebuilds the layers to match a file"

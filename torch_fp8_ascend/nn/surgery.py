@@ -34,6 +34,7 @@ def fp8_layer(
     layer = Linear(k, n, device="meta", recipe=scheme.recipe, activations=scheme.activations)
     layer.weight, layer.weight_scale, layer.input_scale = weight, weight_scale, input_scale
     layer.bias = bias
+    layer._lay_out()
     return layer
 
 
