@@ -8,11 +8,11 @@ import torch
 from torch_fp8_ascend.backends.ascend import dots
 from torch_fp8_ascend.backends.ascend.forms import UbSumTile, UnpackedTile
 from torch_fp8_ascend.backends.ascend.rescaling import by_e8m0_lean
+from torch_fp8_ascend.backends.ascend.unpacking import redo_kernel, unpack_kernel
 from torch_fp8_ascend.kernels.assembly import Function, assemble
 from torch_fp8_ascend.kernels.gemm.builder import Fusion, GemmBuilder
 from torch_fp8_ascend.kernels.gemm.dots import fp8_dot
 from torch_fp8_ascend.kernels.gemm.operands import load_k_major
-from torch_fp8_ascend.kernels.gemm.unpacking import redo_kernel, unpack_kernel
 from torch_fp8_ascend.kernels.launch import Launch
 from torch_fp8_ascend.scaling.describe import Operand
 from torch_fp8_ascend.scaling.inputs import Inputs, Tensors
@@ -51,7 +51,7 @@ class UnpackingBuilder(GemmBuilder):
         dtype = torch.bfloat16 if gemm.span else torch.float16  # scales need fp32's range
         dtype = gemm.a.dtype if gemm.a.dtype.itemsize == 2 else dtype
         passes = {x: self._unpack(x, given, dtype) for x in "ab" if given[x].itemsize == 1}
-        wide = {x: Tensors(y.scratch[0], given[f"scale_{x}"], None) for x, y in passes.items()}
+        wide: Any = {x: Tensors(y.scratch[0], given[f"scale_{x}"], None) for x, y in passes.items()}
         product = _WideBuilder(
             replace(gemm, a=_unpacked(gemm.a, dtype), b=_unpacked(gemm.b, dtype)),
             replace(config, a_k_major=config.a_k_major or "a" in passes, b_k_major=True),

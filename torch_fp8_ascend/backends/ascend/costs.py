@@ -3,8 +3,6 @@
 The rates come from the bounds of `make ascend-speed`, which fails if they stray from those.
 """
 
-from typing import NamedTuple
-
 from torch_fp8_ascend.kernels.config import Multiply
 from torch_fp8_ascend.scaling.describe import Gemm
 
@@ -15,33 +13,27 @@ GATHERED = 25  # `dot_scaled` takes this much longer if B must be transposed, by
 SUMMED_IN_L0C = 2  # not slower, but some compilers get it wrong, so `tune` must choose it
 
 
-class RowCosts(NamedTuple):
-    """The vector cores' cycles for each row of A and of B."""
-
-    a: float
-    b: float
-
-
 def tile_cost(gemm: Gemm, multiply: Multiply, m: int, n: int) -> tuple[float]:
     """The slowest of loading, the cube and the vector cores."""
-    rows, is_native = _row_costs(gemm, multiply), multiply in ("fp8", "dot_scaled")
+    (row_a, row_b), is_native = _row_costs(gemm, multiply), multiply in ("fp8", "dot_scaled")
     loading = (m * gemm.a.dtype.itemsize + n) / _L2_BYTES
     cube = m * n / _FP8_PRODUCTS * (1 if is_native else 2)
     # After an upcast, rescaling no longer overlaps the cube's work.
     rescaling = 0 if multiply == "dot_scaled" else _RESCALING[gemm.span]
     rescaling = rescaling if is_native or gemm.span != 128 else 1 / 3000
-    return (max(loading, cube, m * rows.a + n * rows.b + m * n * rescaling),)
+    return (max(loading, cube, m * row_a + n * row_b + m * n * rescaling),)
 
 
-def _row_costs(gemm: Gemm, multiply: Multiply) -> RowCosts:
+def _row_costs(gemm: Gemm, multiply: Multiply) -> tuple[float, float]:
+    """The vector cores' cycles for each row of A, and of B."""
     weight_only = gemm.a.dtype.itemsize == 2
     if multiply == "emulated" and weight_only:
-        return RowCosts(0.002, 0.05)
+        return (0.002, 0.05)
     if multiply == "emulated":
-        return RowCosts(0.12, 0.12) if gemm.span else RowCosts(0.033, 0.033)
+        return (0.12, 0.12) if gemm.span else (0.033, 0.033)
     if multiply == "upcast":
-        return RowCosts(0.002 if weight_only else 0.026, 0.026)
-    return RowCosts(0.006, 0.006) if multiply == "fp8" and gemm.span == 32 else RowCosts(0, 0)
+        return (0.002 if weight_only else 0.026, 0.026)
+    return (0.006, 0.006) if multiply == "fp8" and gemm.span == 32 else (0, 0)
 
 
 def wide_cost(m: int, n: int) -> tuple[float]:
