@@ -13,6 +13,7 @@ from tests.inputs import (
     E4M3,
     E5M2,
     FP32,
+    MX,
     block_call,
     gemm_inputs,
     grouped_call,
@@ -55,6 +56,14 @@ def test_every_block_tile(monkeypatch, call, tile):
     assert str(first_config().tile) == str(tile)
     call = grouped_call(1, "m", (3, m - 3), (m, n, 144), DEEPSEEK[::-1])
     assert_matches(torch._scaled_grouped_mm(*call), oracle.grouped_mm(*call))
+
+
+@pytest.mark.parametrize(("call", "tile"), each_tile(recipes=MX))
+def test_every_mx_tile(monkeypatch, call, tile):
+    m, n = force(monkeypatch, dataclasses.replace(TARGET, scaled_dot=False), tile)
+    call = *block_call(1, (m, n, 64), MX, "pairs"), randn(n), None, FP32
+    assert_matches(torch._scaled_mm(*call), oracle.scaled_mm(*call))
+    assert str(first_config().tile) == str(tile)
 
 
 @pytest.mark.parametrize("compile", [False, True])

@@ -22,8 +22,8 @@ def tiles(request: Request, multiply: Multiply) -> list[Tile]:
         shapes = [(64, 32) if shape == (64, 64) else shape for shape in shapes]
     if span and request.epilogue:  # its temporaries fill UB at 16x128, and overflow it at 64x64
         shapes = [(16, 64)] if request.prologue_rows else [(16, 64), (64, 32)]
-    if span == 32:
-        shapes = [(16, 64)]
+    if span == 32:  # the narrower one shares a decode GEMM out more evenly
+        shapes = [(16, 32), (16, 64)]
     if span and encodes:  # grouped, encoding the result overflows UB at 16x64
         shapes = [(16, 32)]
     k, room = gemm.step or 128, EPILOGUE_BYTES
