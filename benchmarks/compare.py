@@ -79,7 +79,8 @@ def main() -> None:
                 continue
             ask([processes[side] for side in running], number)
             # The host's time only ever gains from what else the machine does.
-            count, summary = (4 * ROUNDS, min) if row == rival.HOST else (ROUNDS, statistics.median)
+            count = 4 * ROUNDS if row == rival.HOST else ROUNDS
+            summary: Any = min if row == rival.HOST else statistics.median
             rounds = [[ask([processes[side]])[0] for side in running] for _ in range(count)]
             ours, *others = map(summary, zip(*rounds, strict=True))
             for side, time in zip(running[1:], others, strict=True):

@@ -52,6 +52,6 @@ def switch_off(trick: str) -> None:
     elif trick == "segmented":
         mainloops.segmented_loop = builder.plain_loop
     elif trick == "launcher":
-        launcher.DirectReplay = launcher._DescriptorReplay
+        vars(launcher).update(DirectReplay=launcher._DescriptorReplay)
     else:
         hopper.division = Target.division

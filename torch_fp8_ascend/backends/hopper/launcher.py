@@ -49,23 +49,25 @@ class DirectReplay(Replay):
         values = [*launch.grid, None, compiled.function]
         values += launcher.launch_cooperative_grid, launcher.launch_pdl, None, None  # no scratch
         values += compiled.packed_metadata, None, None, None  # and no profiling hooks
-        self._slots: list[tuple[int, int, Callable[[int], object]]] = []
+        self._addresses: list[tuple[int, int, Callable[[int], object]]] = []
         for name in launch.kernel.arg_names:
             given = launch.arguments[name]
             if name not in sources:
                 values.append(given)
             elif isinstance(given, torch.Tensor):
-                self._slots.append((len(values), sources[name], int))
+                self._addresses.append((len(values), sources[name], int))
                 values.append(None)
             else:
-                self._slots.append((len(values), sources[name], _encoder(given, layouts.pop(0))))
+                self._addresses.append(
+                    (len(values), sources[name], _encoder(given, layouts.pop(0)))
+                )
                 values += None, *given.shape, *given.strides
         self._values = values
 
     def __call__(self, tensors: list[torch.Tensor], addresses: list[int], device: int) -> None:
         values = self._values.copy()
         values[_STREAM] = torch._C._cuda_getCurrentRawStream(device)
-        for place, source, encode in self._slots:
+        for place, source, encode in self._addresses:
             values[place] = encode(addresses[source])
         self._launch(*values)
 

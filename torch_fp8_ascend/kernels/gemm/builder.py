@@ -81,7 +81,7 @@ class GemmBuilder:
 
     def constants(self) -> dict[str, Any]:
         gemm, tile = self.gemm, self.tile
-        constants = {
+        constants: dict[str, Any] = {
             "BLOCK_M": tile.m,
             "BLOCK_N": tile.n,
             "BLOCK_K": tile.k // self.packing,

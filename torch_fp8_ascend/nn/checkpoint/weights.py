@@ -3,6 +3,7 @@
 import math
 import warnings
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -116,7 +117,7 @@ def _as_matrix(shape: tuple[int, ...]) -> tuple[int, int]:
 
 def _recipe(data: Entry, scale: Entry, declared: str | None) -> str:
     rows, k = _as_matrix(data.shape)
-    shapes = {
+    shapes: dict[str, list[tuple[int, ...]]] = {
         "tensorwise": [(), (1,), (1, 1)],
         "rowwise": [(rows, 1), (rows,)],
         **{recipe: [scale_shape(recipe, rows, k)] for recipe in ("128x128", "1x128")},
@@ -126,7 +127,9 @@ def _recipe(data: Entry, scale: Entry, declared: str | None) -> str:
         shapes, codes = {"1x32": [(rows, cdiv(k, 32)), scale_shape("1x32", rows, k)]}, _E8M0_CODES
     elif declared:
         shapes = {declared: shapes[declared]}
-    by_column = [("rowwise", [(1, rows)])] * ("rowwise" in shapes)  # last: a grid can look so too
+    by_column: Any = [("rowwise", [(1, rows)])] * (
+        "rowwise" in shapes
+    )  # last: a grid can look so too
     for recipe, accepted in (*shapes.items(), *by_column):
         if scale.shape in accepted and scale.dtype in codes:
             return recipe
