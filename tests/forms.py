@@ -75,6 +75,7 @@ each_extreme = pytest.mark.parametrize(
         ("1x32", 2.0**-20, 2.0**127, 448.0),
         ("1x32", 2.0**-110, 2.0**43, 2.0**-9),  # the widest that is folded
         ("1x32", float("nan"), 1.0, 0.0),
+        ("1x32", 1.0, float("nan"), 0.0),
         ("1x128", 3e38, 1e-30, 448.0),
     ],
     ids=str,
@@ -93,10 +94,10 @@ def hold_to(monkeypatch, form):
     return form.rpartition(", ")[2]
 
 
-def check(monkeypatch, form, gemms):
+def check(monkeypatch, form, gemms, kinds=("codes", "probe")):
     """The second call replays the first one's launches, on other data."""
     suffix, seed = hold_to(monkeypatch, form), rng()
-    for kind in ("codes", "probe"):
+    for kind in kinds:
         case = gemms.draw(seed, kind).on(DEVICE)
         with fp8.record() as notes:
             case.check(case())

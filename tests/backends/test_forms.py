@@ -34,7 +34,7 @@ def test_every_form(monkeypatch, target, chip, form, gemms):
     forms.check(monkeypatch, form, gemms)
 
 
-@pytest.mark.parametrize("chip", ["910B"])
+@pytest.mark.parametrize("chip", ["950", "910B"])
 @forms.each_extreme
 def test_scales_too_extreme_to_fold(monkeypatch, target, extreme):
     forms.check_extreme(monkeypatch, *extreme)

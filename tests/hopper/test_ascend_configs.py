@@ -92,7 +92,8 @@ def test_the_opinfos(posing, monkeypatch, op, share):
 @pytest.mark.cuda
 @forms.each_form
 def test_every_form(posing, monkeypatch, chip, form, gemms):
-    forms.check(monkeypatch, form, gemms)
+    # Hopper's `dot_scaled` folds the scales into bf16, which cannot hold a probe's, at e8m0's ends.
+    forms.check(monkeypatch, form, gemms, ("codes", "coarse" if "UB" in form else "probe"))
 
 
 @pytest.mark.cuda
@@ -105,7 +106,7 @@ def test_scales_too_extreme_to_fold(posing, monkeypatch, extreme):
 @pytest.mark.cuda
 @pytest.mark.parametrize("chip", ["950"])
 def test_the_950s_native_mx(posing):
-    call = *block_call(2, (130, 140, 576), MX), None, FP32
+    call = *block_call(2, (40, 140, 576), MX), None, FP32
     with fp8.record() as notes:
         assert_matches(torch._scaled_mm_v2(*call), oracle.scaled_mm_v2(*call))
     assert "dot_scaled" in notes[0].reason

@@ -61,9 +61,9 @@ class Signature:
         addresses = []
         for x in tensors:
             addresses.append(address := x.data_ptr())
-            # This call may pass one tensor twice, and the next not.
-            first_use, alignment = addresses.index(address), address % ALIGNMENT
-            key += x.dtype, x.shape, x.stride(), x.get_device(), first_use, alignment
+            key += x.dtype, x.shape, x.stride(), x.get_device(), address % ALIGNMENT
+        if len(set(addresses)) < len(addresses):  # the next call may not pass one tensor twice
+            key += map(addresses.index, addresses)
         if not tensors[0].is_cuda:
             key += map(is_plain, tensors)
         self._tensors, self._addresses, self._key = tensors, addresses, tuple(key)

@@ -49,13 +49,13 @@ class DirectReplay(Replay):
         values = [*launch.grid, None, compiled.function]
         values += launcher.launch_cooperative_grid, launcher.launch_pdl, None, None  # no scratch
         values += compiled.packed_metadata, None, None, None  # and no profiling hooks
-        self._addresses: list[tuple[int, int, Callable[[int], object]]] = []
+        self._addresses: list[tuple[int, int, Any]] = []
         for name in launch.kernel.arg_names:
             given = launch.arguments[name]
             if name not in sources:
                 values.append(given)
             elif isinstance(given, torch.Tensor):
-                self._addresses.append((len(values), sources[name], int))
+                self._addresses.append((len(values), sources[name], None))
                 values.append(None)
             else:
                 self._addresses.append(
@@ -68,7 +68,7 @@ class DirectReplay(Replay):
         values = self._values.copy()
         values[_STREAM] = torch._C._cuda_getCurrentRawStream(device)
         for place, source, encode in self._addresses:
-            values[place] = encode(addresses[source])
+            values[place] = encode(addresses[source]) if encode else addresses[source]
         self._launch(*values)
 
 

@@ -24,10 +24,10 @@ def by_e8m0(
         scaled = product * upper_b * lower_b
     else:
         upper_a, lower_a = e8m0_halves(scale_a)
-        halfway = product * upper_b * lower_a
+        halfway = product * lower_b * upper_a  # a NaN is in the upper half, which must be kept
         if UPCAST:  # beside an upcast, Ascend cannot compile an outer product
-            upper_a = tl.where(halfway == 0.0, 1.0, upper_a)
-        scaled = halfway * (upper_a * lower_b)
+            lower_a = tl.where(halfway == 0.0, 1.0, lower_a)
+        scaled = halfway * (lower_a * upper_b)
     return scaled
 
 
