@@ -9,6 +9,7 @@ from tests import recipes
 from tests.compiling import compiled, count_launches
 from tests.devices import DEVICE
 from tests.inputs import E4M3, FP32, randn, scale
+from torch_fp8_ascend.patches import inductor_on
 from torch_fp8_ascend.testing.formats import values
 
 N, K = 32, 64
@@ -93,3 +94,24 @@ def test_a_sum_over_the_dynamic_rows_of_a_decode():
         call = arguments(m)
         torch._dynamo.mark_dynamic(call[0], 0)
         assert_close(run(*call), layer(*call))
+
+
+@pytest.mark.parametrize("differentiated", [True, False])
+def test_a_maximum_with_a_gradient_is_left_to_inductor(differentiated):
+    """The backward pass looks for an equal value, which on a GPU it did not find, and gave NaN."""
+
+    def layer(x, weights):
+        hidden = x * x.sigmoid()
+        amax = (hidden if differentiated else hidden.detach()).abs().amax(-1, keepdim=True)
+        scales = amax.detach() / 256
+        data = (hidden.detach() / scales).to(E4M3)
+        return recipes.linear((data, scales), *weights, out_dtype=FP32), amax, x + 1
+
+    def gradient(function):
+        _, amax, other = function(x, weights)
+        return torch.autograd.grad(amax.sum() + other.sum(), x)
+
+    x, weights = randn(40, K).requires_grad_(), arguments(40)[1]
+    with inductor_on(DEVICE), fp8.record() as notes:
+        assert_close(gradient(compiled(layer)), gradient(layer))
+    assert any("our own kernel" in note.reason for note in notes) != differentiated

@@ -5,6 +5,7 @@ import operator
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch._inductor import lowering
@@ -95,6 +96,16 @@ class Chain:
         """Equal values share one, unless the caller or a later in-place op may write to it."""
         base = viewed_node(node)
         return self.interior[node][1], None if self._is_only_read(base) else base
+
+    def is_differentiated_maximum(self, node: Node) -> bool:
+        """Its gradient compares it with values that Inductor recomputes, to other last bits."""
+        maxima = find([self.interior[node][1]], "row_amax") if packet(node) in _MAXIMA else []
+        output: Any = node.graph.output_node()
+        if output not in node.users or all(is_free(x.args[0]) for x in maxima):
+            return False
+        places = {index for index, result in enumerate(output.args[0]) if result is node}
+        saved = places - set(output.meta.get("user_visible_output_idxs", places))
+        return bool(saved) and len(places) + sum(map(self._is_outside, node.users)) > 2
 
     def shares_a_pass(self) -> bool:
         """Whether training's second amax or transposed copy is near: Inductor joins those."""

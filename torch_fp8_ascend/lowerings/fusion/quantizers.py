@@ -79,7 +79,7 @@ def _to_cut(chain: Chain) -> list[Node]:
         spread = expr.axes & Axes.K != union(labels) & Axes.K
         if too_early or not from_matrix or unstorable or partial or spread:
             cuts.append(node)
-    return cuts
+    return cuts + [node for node in chain.used_outside() if chain.is_differentiated_maximum(node)]
 
 
 def _fits(chain: Chain) -> bool:
