@@ -54,7 +54,9 @@ def enabled(monkeypatch):
 
 def pytest_collection_modifyitems(config, items):
     """Tests for another rig are deselected, not skipped: `make test` runs every rig."""
-    unmet = {"npu": ["cuda"], "cuda": ["npu"], "cpu": ["npu", "cuda", "accelerator"]}[DEVICE]
+    unmet = {"npu": ["cuda"], "cuda": ["npu", "no_cuda"], "cpu": ["npu", "cuda", "accelerator"]}[
+        DEVICE
+    ]
     unmet += [] if ON_DOUBLE else ["double"]
     other_rig = [item for item in items if any(map(item.get_closest_marker, unmet))]
     config.hook.pytest_deselected(items=other_rig)

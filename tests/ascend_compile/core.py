@@ -1,4 +1,4 @@
-"""A few kernels for `make quick`, on either chip, and the epilogue that the docs add."""
+"""A few kernels for `make quick`, on either chip, with the epilogue that the docs add."""
 
 import torch
 
@@ -10,7 +10,16 @@ from tests.inputs import BF16, DEEPSEEK, E4M3, block_call, gemm_inputs, grouped_
 SIZE = 40, 48, 288
 
 
+def down_columns(x, weight, weight_scale):
+    scales = x.abs().amax(0, keepdim=True) / 448
+    data = (x / scales).to(E4M3).t().contiguous()
+    return torch._scaled_mm(data, weight, scales.t(), weight_scale, out_dtype=BF16)
+
+
 def core_jobs():
+    _, weight, _, weight_scale = gemm_inputs(*SIZE)
+    call = randn(SIZE[2], SIZE[0]), weight, weight_scale
+    yield from every_launch("core: down columns", down_columns, *call, compile={})
     rowwise, bf16 = gemm_inputs(*SIZE), (None, None, BF16)
     for name, function, call in (
         ("rowwise", torch._scaled_mm, (*rowwise, *bf16)),

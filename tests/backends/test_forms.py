@@ -9,7 +9,7 @@ import torch
 import torch_fp8_ascend as fp8
 from tests import forms
 from tests.compiling import run_compiled
-from tests.devices import DEVICE, set_target
+from tests.devices import set_target
 from tests.inputs import BF16, E4M3, E5M2, MX, block_call, gemm_inputs, randn
 from torch_fp8_ascend.backends.ascend.target import ascend_910b, ascend_950
 from torch_fp8_ascend.runtime import gemm_check, gemm_execution, launch_cache
@@ -20,7 +20,7 @@ from torch_fp8_ascend.scaling.describe import describe
 from torch_fp8_ascend.testing import oracle
 from torch_fp8_ascend.testing.formats import WrongResult, assert_matches
 
-pytestmark = pytest.mark.skipif(DEVICE == "cuda", reason="tests/hopper runs these")
+pytestmark = pytest.mark.no_cuda
 CHIPS = {"950": ascend_950(2), "910B": ascend_910b(2)}
 
 
