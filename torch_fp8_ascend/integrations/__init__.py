@@ -1,0 +1,1 @@
+"""Lets transformers, torchao and vLLM use our kernels."""
