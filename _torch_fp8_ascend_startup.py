@@ -1,5 +1,6 @@
 """Start-up hooks. They sit outside the package because importing it takes over the NPU's ops."""
 
+import functools
 import importlib
 import importlib.abc
 import importlib.util
@@ -63,6 +64,25 @@ def import_torch() -> None:
 
 
 def autoload() -> None:
-    """With TORCH_FP8_ASCEND=1, import the package as soon as torch_npu is in."""
+    """With TORCH_FP8_ASCEND=1, follow the imports of torch_npu, transformers and torchao."""
     if os.environ.get("TORCH_FP8_ASCEND") == "1":
         after_import("torch_npu", lambda: importlib.import_module("torch_fp8_ascend"))
+        _watch_libraries()
+
+
+@functools.cache  # both the .pth file and torch's entry point get here
+def _watch_libraries() -> None:
+    # transformers' top module is lazy, and a program that only tokenises should not load torch.
+    for module in ("transformers.modeling_utils", "torchao"):
+        after_import(module, functools.partial(_integrate, module))
+
+
+def _integrate(module: str) -> None:
+    name = module.partition(".")[0]
+    try:
+        # The library is then half imported, and has only just imported torch.
+        if getattr(importlib.import_module("torch").__spec__, "_initializing", False):
+            raise RuntimeError("TORCH_FP8_ASCEND was set after Python started")
+        importlib.import_module("torch_fp8_ascend").integrate(name)
+    except Exception as error:  # the program asked for the library, which must still import
+        warnings.warn(f"torch_fp8_ascend is off for {name}: {error!r}", stacklevel=2)

@@ -1,4 +1,6 @@
-"""`enable` and `disable`."""
+"""`enable`, `disable` and `integrate`."""
+
+import sys
 
 import pytest
 import torch
@@ -35,3 +37,11 @@ def test_a_with_block_restores_what_it_found():
 def test_an_unknown_device():
     with pytest.raises(ValueError, match="device must be 'npu', 'cuda' or 'cpu', but got 'xpu'"):
         fp8.enable("xpu")
+
+
+def test_a_library_that_is_unknown_or_absent(monkeypatch):
+    with pytest.raises(ValueError, match="name must be 'transformers' or 'torchao', but got 'jax'"):
+        fp8.integrate("jax")
+    monkeypatch.setitem(sys.modules, "torchao", None)
+    with pytest.raises(ModuleNotFoundError, match="pip install torchao"):
+        fp8.integrate("torchao")
