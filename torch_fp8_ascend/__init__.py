@@ -7,7 +7,9 @@ _startup.import_torch()
 from torch_fp8_ascend import nn
 from torch_fp8_ascend import switch as _switch
 from torch_fp8_ascend.integrations import integrate
+from torch_fp8_ascend.ops.experts import fused_experts
 from torch_fp8_ascend.ops.gemv import bf16fp8bf16_fast_gemv, fp8fp8bf16_fast_gemv
+from torch_fp8_ascend.ops.linear import linear
 from torch_fp8_ascend.ops.quantize import dequantize, quantize, quantize_with_transpose
 from torch_fp8_ascend.runtime.record import record
 from torch_fp8_ascend.switch import disable, enable
@@ -18,7 +20,9 @@ __all__ = [
     "disable",
     "enable",
     "fp8fp8bf16_fast_gemv",
+    "fused_experts",
     "integrate",
+    "linear",
     "nn",
     "quantize",
     "quantize_with_transpose",

@@ -14,6 +14,7 @@ from torch_fp8_ascend.diagnostics import timing
 from torch_fp8_ascend.diagnostics.devices import CommandError
 from torch_fp8_ascend.nn.scheme import Scheme
 from torch_fp8_ascend.nn.surgery import fp8_layer
+from torch_fp8_ascend.ops.linear import gemm_arguments
 from torch_fp8_ascend.ops.quantize import quantize
 from torch_fp8_ascend.runtime import gemm_execution, paths, selector, tuning
 from torch_fp8_ascend.runtime.failures import summarise
@@ -75,7 +76,8 @@ def _layers_call(device: torch.device, shape: Shape, scheme: Scheme) -> tuple[Ca
         return bind_weight_only(*arguments), describe_weight_only(*arguments)
     if scheme.activations == "static":
         layer.input_scale = torch.full((1, 1), 2.0**-6, device=device)
-    call = bind_v1(*layer.gemm_arguments(x, None))
+    weights = layer.weight, layer.weight_scale
+    call = bind_v1(*gemm_arguments(x, *weights, None, layer.recipe, layer.input_scale))
     if groups:  # each has the same weight, and an equal share of the rows
         b, scale_b = (
             as_bytes(one).repeat(*groups, *[1] * one.dim()).view(one.dtype).transpose(1, 2)

@@ -1,49 +1,18 @@
 """A linear layer with frozen FP8 weights."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch.nn.functional import ScalingType
 
 from torch_fp8_ascend import backends
 from torch_fp8_ascend.nn.scheme import FORMAT_KEY, Scheme, scale_shape
-from torch_fp8_ascend.ops.library import define
-from torch_fp8_ascend.ops.quantize import dequantize, quantize
-from torch_fp8_ascend.reference import quantize as reference
-from torch_fp8_ascend.scaling.errors import ScaledMMError, check_dtype
-from torch_fp8_ascend.scaling.formats import WIDE_DTYPES
+from torch_fp8_ascend.ops.linear import linear
+from torch_fp8_ascend.scaling.errors import ScaledMMError
 from torch_fp8_ascend.scaling.quantization import recipe_name
-from torch_fp8_ascend.scaling.recipes import Recipe
 
-E4M3, _OPS = torch.float8_e4m3fn, torch.ops.fp8_ascend
-
-# An op, which Inductor leaves whole: its own kernels cannot write e8m0.
-define("to_e8m0(Tensor scale) -> (Tensor, Tensor)", *[reference.rounded_up_to_e8m0] * 2)
-
-
-class _StraightThrough(torch.autograd.Function):
-    """The gradients of a linear layer with the dequantised weight. Rounding x counts as exact."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(x: Any, bias: Any, weight: Any, scale: Any, product: Any) -> torch.Tensor:
-        return product(x, bias)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-        if inputs[0].requires_grad:
-            ctx.save_for_backward(inputs[2], inputs[3])
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        saved = ctx.saved_tensors
-        of_x = grad @ dequantize(saved[0], saved[1], grad.dtype) if saved else None
-        of_bias = grad.sum(0, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        return of_x, of_bias, None, None, None
+E4M3 = torch.float8_e4m3fn
 
 
 class Linear(torch.nn.Module):
@@ -96,57 +65,15 @@ class Linear(torch.nn.Module):
         )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        check_dtype("x", x.dtype, WIDE_DTYPES)
-        if x.dim() == 0 or x.shape[-1] != self.in_features:
-            raise ScaledMMError(
-                f"x must have shape (..., {self.in_features}), but got {tuple(x.shape)}"
-            )
-        rows, bias = x.reshape(-1, self.in_features), self.bias
-        if torch.is_grad_enabled() and (
-            x.requires_grad or (bias is not None and bias.requires_grad)
-        ):
-            out = _StraightThrough.apply(rows, bias, self.weight, self.weight_scale, self._product)
-        else:
-            out = self._product(rows, bias)
-        return out.view(*x.shape[:-1], self.out_features)
-
-    def gemm_arguments(self, rows: torch.Tensor, bias: torch.Tensor | None) -> tuple[Any, ...]:
-        """What the layer passes to `torch._scaled_mm`, unless it is weight-only."""
-        data, scale = self._quantize(rows)
-        weight, weight_scale = self.weight.t(), self.weight_scale.transpose(0, 1)
-        # Block scales move the sum into fp32 at every block anyway.
-        fast_accum = self.recipe in ("tensorwise", "rowwise")
-        return data, weight, scale, weight_scale, bias, None, rows.dtype, fast_accum
-
-    def _product(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        x, bias = x.detach(), None if bias is None else bias.detach()
-        if self.activations != "weight_only":
-            return torch._scaled_mm(*self.gemm_arguments(x, bias))
-        if x.dtype != torch.float32:
-            return _OPS.weight_only_linear(x, self.weight, self.weight_scale, bias)
-        # The fused kernel multiplies in 16 bits, which would round x.
-        weight = dequantize(self.weight, self.weight_scale, x.dtype)
-        return F.linear(x, weight, None if bias is None else bias.float())
-
-    def _quantize(self, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        recipe = "1x128" if self.recipe == "128x128" else self.recipe
-        # Under torch.compile, older versions of torch answer True to is_exporting().
-        exporting = torch.compiler._is_exporting_flag
-        if self.input_scale is None and exporting:
-            return reference.quantize(rows, Recipe(recipe), E4M3, native=True)
-        if self.input_scale is None:
-            return quantize(rows, recipe, E4M3)
-        cast = functools.partial(reference.cast, native=True) if exporting else _OPS.cast
-        divisor = scale = self.input_scale
-        if recipe == "1x32":
-            round_up = reference.rounded_up_to_e8m0 if exporting else _OPS.to_e8m0
-            divisor, scale = round_up(scale)
-        data = cast(rows, divisor, E4M3)
-        # Our kernels take one scale beside rowwise ones, but torch-mlir does not.
-        if recipe == "tensorwise" or (recipe == "rowwise" and not exporting):
-            return data, scale
-        scale = scale.expand(rows.shape[0], *self.weight_scale.shape[1:])
-        return data, scale.contiguous() if exporting else scale
+        return linear(
+            x,
+            self.weight,
+            self.weight_scale,
+            self.bias,
+            recipe=self.recipe,
+            activations=self.activations,
+            input_scale=self.input_scale,
+        )
 
     def _scheme(self) -> Scheme:
         return Scheme(self.recipe, self.activations)

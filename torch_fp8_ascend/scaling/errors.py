@@ -1,6 +1,6 @@
 """The error that bad input gets, and the words that its messages share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -17,6 +17,11 @@ def one_of(choices: Iterable[object]) -> str:
 def check_dtype(name: str, dtype: torch.dtype, accepted: Iterable[object]) -> None:
     if dtype not in accepted:
         raise ScaledMMError(f"{name} must be {one_of(accepted)}, but got {dtype}")
+
+
+def check_choice(name: str, value: str, accepted: Sequence[str]) -> None:
+    if value not in accepted:
+        raise ScaledMMError(f"{name} must be {one_of(map(repr, accepted))}, but got {value!r}")
 
 
 def check_devices(first: tuple[str, torch.Tensor], *rest: tuple[str, torch.Tensor | None]) -> None:

@@ -7,7 +7,13 @@ import torch
 from torch.nn.functional import ScalingType
 
 from torch_fp8_ascend.scaling.describe import check_dimensions
-from torch_fp8_ascend.scaling.errors import ScaledMMError, check_devices, check_dtype, one_of
+from torch_fp8_ascend.scaling.errors import (
+    ScaledMMError,
+    check_choice,
+    check_devices,
+    check_dtype,
+    one_of,
+)
 from torch_fp8_ascend.scaling.formats import FP8_DTYPES, WIDE_DTYPES
 from torch_fp8_ascend.scaling.layouts import Grid
 from torch_fp8_ascend.scaling.recipes import BY_LABEL, Recipe, Shape, is_single
@@ -25,8 +31,7 @@ def recipe_name(recipe: str | ScalingType) -> str:
 
 
 def check_quantize(x: torch.Tensor, recipe: str, dtype: torch.dtype) -> None:
-    if recipe not in RECIPES:
-        raise ScaledMMError(f"recipe must be {one_of(map(repr, RECIPES))}, but got {recipe!r}")
+    check_choice("recipe", recipe, RECIPES)
     if x.dim() < (least := _least_rank(Recipe(recipe))):
         raise ScaledMMError(
             f"x must be at least {least}-D for {recipe} scales, but got shape {tuple(x.shape)}"
