@@ -67,3 +67,13 @@ def test_the_saved_format_is_unchanged(tmp_path, how):
     assert (saved["0.weight"].stride(), loaded[0].weight.stride()) == (BY_ROW, BY_COLUMN)
     assert expected.raw(loaded[0].weight) == expected.raw(saved["0.weight"])
     assert expected.snapshot(loaded) == expected.snapshot(model)
+
+
+def test_an_e5m2_weight_is_saved_as_e5m2(tmp_path):
+    weight, scale = fp8.quantize(randn(N, K, dtype=BF16), "1x32", torch.float8_e5m2)
+    state = fp8.nn.convert(wide(), recipe="1x32").state_dict()
+    state |= {"0.weight": weight, "0.weight_scale": scale}
+    save_file({name: x.cpu() for name, x in state.items()}, tmp_path / "model.safetensors")
+    loaded = fp8.nn.load_checkpoint(wide(), tmp_path)
+    assert loaded[0].weight.stride() == BY_COLUMN
+    assert expected.raw(loaded.state_dict()["0.weight"]) == expected.raw(weight)

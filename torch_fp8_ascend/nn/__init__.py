@@ -1,7 +1,8 @@
-"""FP8 inference on real models: a linear layer, conversion, and checkpoints."""
+"""FP8 inference on real models: linear layers, experts, conversion, and checkpoints."""
 
 from torch_fp8_ascend.nn.checkpoint.load import load_checkpoint
 from torch_fp8_ascend.nn.conversion import convert
+from torch_fp8_ascend.nn.experts import Experts
 from torch_fp8_ascend.nn.linear import Linear
 
-__all__ = ["Linear", "convert", "load_checkpoint"]
+__all__ = ["Experts", "Linear", "convert", "load_checkpoint"]

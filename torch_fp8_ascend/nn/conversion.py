@@ -10,7 +10,7 @@ import torch
 from torch.nn.functional import ScalingType
 
 from torch_fp8_ascend.nn import surgery
-from torch_fp8_ascend.nn.linear import E4M3
+from torch_fp8_ascend.nn.module import E4M3
 from torch_fp8_ascend.nn.scheme import Scheme
 from torch_fp8_ascend.nn.surgery import Names
 from torch_fp8_ascend.ops.quantize import quantize

@@ -1,0 +1,138 @@
+"""What every module with frozen FP8 weights shares: how they move, and how they are saved."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.functional import ScalingType
+
+from torch_fp8_ascend.nn.scheme import FORMAT_KEY, Scheme
+from torch_fp8_ascend.scaling.errors import ScaledMMError
+from torch_fp8_ascend.scaling.quantization import recipe_name, scale_shape
+from torch_fp8_ascend.scaling.recipes import Recipe
+
+E4M3 = torch.float8_e4m3fn
+Device = torch.device | str | None
+
+
+class Fp8Module(torch.nn.Module):
+    """Its own buffers are weights and scales, and keep their bits whatever the model's dtype.
+
+    They are no parameters, since libraries take a model's first parameter's dtype for its inputs'.
+    """
+
+    def __init__(self, recipe: str | ScalingType, activations: str) -> None:
+        super().__init__()
+        scheme = Scheme(recipe_name(recipe), activations)
+        self.recipe, self.activations = scheme.recipe, scheme.activations
+
+    def _add_weight(
+        self, name: str, input_scale_name: str, shape: tuple[int, ...], device: Device
+    ) -> None:
+        """Registers a weight of zeros, its scale, and the static scale of its input if any."""
+
+        def zeros(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+            raw = torch.uint8 if dtype.itemsize == 1 else dtype
+            return torch.zeros(shape, dtype=raw, device=device).view(dtype)
+
+        recipe = Recipe(self.recipe)
+        self.register_buffer(name, zeros(shape, E4M3))
+        self.register_buffer(f"{name}_scale", zeros(scale_shape(shape, recipe), recipe.scale_dtype))
+        input_scale = zeros((1, 1), torch.float32) if self.activations == "static" else None
+        self.register_buffer(input_scale_name, input_scale)
+
+    def _scheme(self) -> Scheme:
+        return Scheme(self.recipe, self.activations)
+
+    def _lay_out(self) -> None:
+        """Gives the weights the strides that their device reads best, after each change."""
+
+    def _stored(self) -> dict[str, torch.Tensor]:
+        return dict(self.named_buffers(recurse=False, remove_duplicate=False))
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        """Moves the weights and their scales as bytes, which no change of dtype reaches."""
+        stored = self._stored()
+        self._buffers.update(dict.fromkeys(stored))
+        try:
+            super()._apply(fn, recurse)
+            stored = {name: _moved(tensor, fn) for name, tensor in stored.items()}
+        finally:
+            self._buffers.update(stored)
+        self._lay_out()
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name, tensor in self._stored().items():
+            if not (keep_vars or tensor.is_contiguous()):  # a file holds it row by row
+                destination[prefix + name] = _as_bytes(tensor).contiguous().view(tensor.dtype)
+        destination[prefix + FORMAT_KEY] = self._scheme().to_record()
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        """Copies bytes. The stock method would cast a bf16 weight to FP8 with no scale."""
+        stored = self._stored()
+        given = {name: state_dict.pop(prefix + name, None) for name in (*stored, FORMAT_KEY)}
+        try:
+            self._check_saved(prefix, given)
+        except ScaledMMError as error:
+            error_msgs.append(str(error))
+            return
+        absent: list[str] = []
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, absent, unexpected_keys, error_msgs
+        )
+        loaded = {prefix + name for name, tensor in given.items() if tensor is not None}
+        missing_keys.extend(key for key in (*absent, prefix + FORMAT_KEY) if key not in loaded)
+        for name, own in stored.items():
+            if given[name] is None:
+                continue
+            if local_metadata.get("assign_to_params_buffers"):
+                self._buffers[name] = given[name].detach()
+            else:
+                _as_bytes(own).copy_(_as_bytes(given[name]))
+        self._lay_out()
+
+    def _check_saved(self, prefix: str, given: dict[str, Any]) -> None:
+        hint = "fp8.nn.load_checkpoint rebuilds the layers to match a file"
+        if (record := given[FORMAT_KEY]) is not None:
+            saved = Scheme.from_record(prefix + FORMAT_KEY, record)
+            if saved != self._scheme():
+                raise ScaledMMError(
+                    f"{prefix}{next(iter(given))} was saved with {saved}, but the layer has "
+                    f"{self._scheme()}; {hint}"
+                )
+        for name, own in self._stored().items():
+            tensor = given[name]
+            if tensor is not None and (tensor.dtype, tensor.shape) != (own.dtype, own.shape):
+                raise ScaledMMError(
+                    f"{prefix}{name} must be {own.dtype} of shape {tuple(own.shape)}, but got "
+                    f"{tensor.dtype} of shape {tuple(tensor.shape)}; {hint}"
+                )
+
+
+def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(torch.uint8 if tensor.itemsize == 1 else torch.int32)
+
+
+def _moved(tensor: torch.Tensor, fn: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    raw = _as_bytes(tensor)
+    moved = fn(raw)
+    if moved.dtype != raw.dtype:  # Module.type casts integers too
+        moved = raw.to(moved.device)
+    if moved is raw:
+        return tensor
+    moved = moved.view(tensor.dtype)
+    if not torch._has_compatible_shallow_copy_type(tensor, moved):
+        return moved
+    tensor.data = moved  # in place, as for a parameter, so that tied layers stay tied
+    return tensor
