@@ -16,6 +16,17 @@ def is_plain_linear(module: torch.nn.Module) -> bool:
     return type(module) is torch.nn.Linear and type(module.weight) is torch.nn.Parameter
 
 
+def linear_weight(module: torch.nn.Module) -> torch.Tensor | None:
+    """The (N, K) weight of a module that a `Linear` can replace. Conv1D holds its transpose."""
+    weight, kind = module._parameters.get("weight"), type(module)
+    name = kind.__name__ if kind.__module__.startswith("transformers") else None
+    if weight is None or type(weight) is not torch.nn.Parameter:
+        return None
+    if name == "Conv1D":
+        return weight.detach().t()
+    return weight.detach() if kind is torch.nn.Linear or name == "FalconLinear" else None
+
+
 def modules_with_names(model: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, Names]]:
     names: dict[torch.nn.Module, Names] = {}
     for name, module in model.named_modules(remove_duplicate=False):
