@@ -18,7 +18,7 @@ WORKERS ?= 2
 # The tests run in parallel processes, which threads would only slow.
 test quick test-device test-double ascend-check: export OMP_NUM_THREADS = 1
 
-.PHONY: setup demo test quick format lint test-device test-double ascend-check ascend-speed npu-double bench
+.PHONY: setup demo test quick format lint test-device test-double ascend-check ascend-speed report-bounds npu-double bench
 
 setup: $(RIGS)/python
 
@@ -106,6 +106,9 @@ ascend-check: npu-double $(RIGS)/ascend/.installed
 
 ascend-speed: npu-double $(RIGS)/ascend/.installed
 	OMP_NUM_THREADS=1 $(PY) -m tests.ascend_speed $(if $(SHAPE),--shape $(SHAPE)) $(ARGS)
+
+report-bounds: npu-double $(RIGS)/ascend/.installed
+	OMP_NUM_THREADS=1 $(PY) -m tests.cli.bounds
 
 bench: $(RIGS)/clients
 	$(PY) -m benchmarks

@@ -137,5 +137,6 @@ def test_torch_npu_with_no_cann():
 def test_names_and_homes_are_left_out(monkeypatch):
     monkeypatch.setenv("HOME", "/data/home/ada")
     monkeypatch.setenv("LOGNAME", "ada")
-    text = "/data/home/ada/env/lib/x.py, /tmp/torchinductor_ada, ada@host, /mnt/ada/k.so, adapter"
-    assert anonymous(text) == ".../x.py, .../torchinductor_USER, USER@host, .../k.so, adapter"
+    monkeypatch.setattr("platform.node", lambda: "rack7")
+    text = "/data/home/ada/env/lib/x.py, /tmp/torchinductor_ada, ada@rack7, /mnt/ada/k.so, adapter"
+    assert anonymous(text) == ".../x.py, .../torchinductor_USER, USER@HOST, .../k.so, adapter"

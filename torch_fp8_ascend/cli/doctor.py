@@ -1,16 +1,16 @@
 """Test this machine's FP8 support, stock and ours, and print a report that is safe to share."""
 
 import argparse
-import importlib.util
 import json
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 
-import torch
 from torch.utils._pytree import tree_map_only
 
 from torch_fp8_ascend.cli.arguments import seconds
 from torch_fp8_ascend.diagnostics import advice, probes
 from torch_fp8_ascend.diagnostics.advice import anonymous
+from torch_fp8_ascend.diagnostics.devices import expected_device_type
 from torch_fp8_ascend.diagnostics.probes import Outcome, Row
 
 _VERSION = 1  # of the report
@@ -34,11 +34,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(
-    device_type: str | None, as_json: bool, timeout: float, only: list[str] | None, clear: bool
+    device_type: str | None,
+    as_json: bool,
+    timeout: float,
+    only: list[str] | None,
+    clear: bool,
+    jobs: int = 1,
 ) -> int:
-    if device_type is None:  # an NPU that is installed but broken is what this command is for
-        has_npu = importlib.util.find_spec("torch_npu") is not None
-        device_type = "npu" if has_npu else "cuda" if torch.cuda.is_available() else "cpu"
+    device_type = device_type or expected_device_type()
     say = (lambda text: None) if as_json else lambda text: print(anonymous(text), flush=True)
     found = probes.in_child(max(timeout, 60), probes.survey, device_type, clear)
     versions, stored = found.value or ({}, {})
@@ -46,10 +49,11 @@ def run(
     say("\n".join(f"{name:<26}{value or 'not found'}" for name, value in facts.items()))
 
     say(f"\n{'probe':<26}{'stock':<10}ours")
-    rows = []
-    for probe in (x for x in probes.PROBES if only is None or x.name in only):
-        rows.append(probes.run(probe, device_type, timeout))
-        say(_as_text(rows[-1], with_details=found.status == "ok"))
+    rows, chosen = [], [x for x in probes.PROBES if only is None or x.name in only]
+    with ThreadPoolExecutor(jobs) as threads:
+        for row in threads.map(lambda probe: probes.run(probe, device_type, timeout), chosen):
+            rows.append(row)
+            say(_as_text(row, with_details=found.status == "ok"))
 
     right = all(row.ours.status == "ok" for row in rows)
     notes = advice.advise(device_type, found, rows)

@@ -1,1 +1,1 @@
-"""The work behind the commands `demo`, `doctor`, `stress` and `tune`."""
+"""The work behind the commands `demo`, `doctor`, `report`, `stress` and `tune`."""

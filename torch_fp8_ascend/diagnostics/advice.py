@@ -13,12 +13,15 @@ _PACKAGES = ("torch-fp8-ascend", "torch", "torch-npu", "triton", "triton-ascend"
 
 
 def anonymous(text: str) -> str:
-    """Cuts every path to its last part, which is enough to know a file by."""
+    """Cuts every path to its last part, which is enough to know a file by, and hides names."""
     home = os.path.expanduser("~")
     text = text.replace(home, "~") if len(home) > 1 else text
     text = re.sub(r"~?(?:/[^\s/'\":]+)+/", ".../", text)
+    names = dict.fromkeys((platform.node(), platform.node().split(".")[0]), "HOST")
     with contextlib.suppress(KeyError, OSError):  # a container's user may have no name
-        text = re.sub(rf"(?<![^\W_]){re.escape(getpass.getuser())}(?![^\W_])", "USER", text)
+        names[getpass.getuser()] = "USER"
+    for name in filter(None, names):
+        text = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", names[name], text)
     return text
 
 

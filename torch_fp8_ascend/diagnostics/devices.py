@@ -1,5 +1,6 @@
 """Finds the device that a command should use."""
 
+import importlib.util
 import os
 
 import torch
@@ -9,6 +10,12 @@ from torch_fp8_ascend import backends, switch
 
 class CommandError(Exception):
     """Ends a command with its message, and no traceback."""
+
+
+def expected_device_type() -> str:
+    """Opens nothing, so an NPU that is installed but broken is still the one chosen."""
+    has_npu = importlib.util.find_spec("torch_npu") is not None
+    return "npu" if has_npu else "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def open_device(device_type: str | None) -> torch.device:

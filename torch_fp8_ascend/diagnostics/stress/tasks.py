@@ -45,6 +45,7 @@ class Outcome(NamedTuple):
 
 
 def perform(task: Task) -> Outcome:
+    os.environ["TORCH_FP8_ASCEND_BACKEND"] = "triton"  # it is our kernels that are on trial
     started, rng = time.monotonic(), random.Random(f"{task.seed} {task.check} {task.part}")
     run = Run(open_device(task.device_type), rng, task.counts)
     try:
@@ -64,7 +65,6 @@ def perform_all(
     tasks: list[Task], jobs: int, timeout: float, done: Callable[[Task, Outcome], None]
 ) -> None:
     """With no jobs, in this process."""
-    os.environ["TORCH_FP8_ASCEND_BACKEND"] = "triton"  # it is our kernels that are on trial
     # The huge parts follow each other in one process, so that they never add up in memory.
     huge = [task for task in tasks if task.check == "huge"]
     batches = iter([huge, *([task] for task in tasks if task.check != "huge")])
