@@ -2,183 +2,208 @@
 
 import collections
 import warnings
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
-from torch_fp8_ascend.nn import surgery
-from torch_fp8_ascend.nn.checkpoint import weights
-from torch_fp8_ascend.nn.checkpoint.declared import COMFY_MARKER, WEIGHT_SCALES, Declarations
-from torch_fp8_ascend.nn.checkpoint.files import (
-    FLOAT_CODES,
-    FP8_CODES,
-    Checkpoint,
-    CheckpointError,
-    Entry,
-    some_of,
-)
-from torch_fp8_ascend.nn.checkpoint.weights import Fp8Weight
+from torch_fp8_ascend.nn import stacked_experts, surgery
+from torch_fp8_ascend.nn.checkpoint.assembly import Assembly, common_scheme
+from torch_fp8_ascend.nn.checkpoint.declared import WEIGHT_SCALES
+from torch_fp8_ascend.nn.checkpoint.files import Checkpoint, CheckpointError, Entry, some_of
+from torch_fp8_ascend.nn.checkpoint.layers import STACKS, Layer
+from torch_fp8_ascend.nn.checkpoint.sources import Sources
+from torch_fp8_ascend.nn.experts import Experts
 from torch_fp8_ascend.nn.linear import Linear
+from torch_fp8_ascend.nn.module import Fp8Module
 from torch_fp8_ascend.nn.surgery import Names
-from torch_fp8_ascend.scaling.errors import one_of
+from torch_fp8_ascend.nn.weight_readers import read_layers
 
 
 @dataclass
 class Place:
-    module: torch.nn.Module
+    module: Any
     module_names: Names
     attribute: str
 
     @property
-    def stems(self) -> list[str]:
-        return [f"{name}." if name else "" for name in self.module_names]
+    def tensor(self) -> torch.Tensor:
+        return getattr(self.module, self.attribute)
 
     @property
     def keys(self) -> list[str]:
-        return [stem + self.attribute for stem in self.stems]
+        return _keys(self.module_names, self.attribute)
 
     @property
-    def is_linear_weight(self) -> bool:
-        is_linear = isinstance(self.module, Linear) or surgery.is_plain_linear(self.module)
-        return is_linear and self.attribute == "weight"
+    def is_fp8_weight(self) -> bool:
+        return isinstance(self.module, Linear) and self.attribute == "weight"
 
 
 @dataclass
-class Match:
-    """One stored tensor and where it goes, which is several places if it is tied."""
+class Plan:
+    layers: list[Layer] = field(default_factory=list)
+    # Every other tensor, with its places. There are several if it is tied.
+    tensors: dict[str, tuple[Entry, list[Place]]] = field(default_factory=dict)
+    missing: list[str] = field(default_factory=list)
+    leftovers: dict[str, Entry] = field(default_factory=dict)
 
-    tensor: torch.Tensor
-    entry: Entry
-    # For each place, the FP8 weight with that place's own scales, if the tensor is one.
-    places: list[tuple[Place, Fp8Weight | None]] = field(default_factory=list)
 
-
-def match(model: torch.nn.Module, checkpoint: Checkpoint) -> list[Match]:
+def match(
+    model: torch.nn.Module,
+    checkpoint: Checkpoint,
+    key_mapping: Mapping[str, str] | None = None,
+    ties: Mapping[str, str] | None = None,
+) -> Plan:
+    """`ties` has the keys that will be tied after loading, which only a wide weight can be."""
     tied = _places_by_tensor(model)
+    mixtures = [
+        (module, names)
+        for module, names in surgery.modules_with_names(model)
+        if isinstance(module, Experts) or stacked_experts.is_stacked(module)
+    ]
     keys = {key for places in tied for place in places for key in place.keys}
-    entries = _without_prefix(checkpoint, keys)
-    declarations = Declarations(checkpoint, entries)
-    matches: dict[str, Match] = {}
-    missing = []
+    stacks = [*STACKS, *STACKS.values()]
+    keys.update(key for _, names in mixtures for name in stacks for key in _keys(names, name))
+    sources = Sources(model, keys, checkpoint, key_mapping)
+    pairs = (ties or {}).items()
+    stay_wide = {key for pair in pairs if not all(x in sources for x in pair) for key in pair}
+    matcher = _Matcher(sources, read_layers(model), stay_wide)
+    replaced = {module for module, names in mixtures if matcher.add_experts(module, names)}
     for places in tied:
+        if places[0].module not in replaced:
+            matcher.add(places)
+    if not matcher.plan.missing or ties is not None:
+        matcher.plan.leftovers = sources.leftovers()
+    for reason, names in matcher.expanded.items():
+        warnings.warn(
+            f"FP8 weights are expanded to the model's dtype where {reason}: {some_of(names)}",
+            stacklevel=3,
+        )
+    return matcher.plan
+
+
+class _Matcher:
+    def __init__(self, sources: Sources, read: set[torch.nn.Module], stay_wide: set[str]) -> None:
+        self.sources, self.read, self.stay_wide = sources, read, stay_wide
+        self.plan = Plan()
+        self.expanded: dict[str, list[str]] = collections.defaultdict(list)
+
+    def add_experts(self, module: Any, names: Names) -> bool:
+        """False if the module stays, and its tensors load like any others."""
+        is_ours = isinstance(module, Experts)
+        options = ([*_keys(names, own), *_keys(names, theirs)] for own, theirs in STACKS.items())
+        keys = [key for each in options for key in [x for x in each if x in self.sources][:1]]
+        if not is_ours and not any(map(self.sources.has_fp8, keys)):
+            return False
+        obstacle = None if is_ours else stacked_experts.obstacle(module)
+        if len(keys) < len(STACKS) and not obstacle:
+            raise CheckpointError(f"the checkpoint lacks some of the experts of {names[0]}")
+        if not obstacle:
+            parts = self._stacks(module, keys)
+            if parts and (scheme := common_scheme(*parts.values())):
+                self.plan.layers.append(Layer(module, names, scheme, parts, keys[0]))
+                return True
+            obstacle = "the experts are not all quantised in the same way"
+        if is_ours:
+            raise CheckpointError(f"{names[0]} holds FP8 experts, but in the file {obstacle}")
+        self.expanded[obstacle].append(names[0])
+        return False
+
+    def add(self, places: list[Place]) -> None:
         # Most files hold a tied tensor under only one of its names.
-        stored = [key for place in places for key in place.keys if key in entries]
+        stored = [key for place in places for key in place.keys if key in self.sources]
         if not stored:
-            missing.append(places[0].keys[0])
-            continue
+            self.plan.missing.append(places[0].keys[0])
+            return
         for place in places:
-            tensor = getattr(place.module, place.attribute)
-            key = next((key for key in place.keys if key in entries), stored[0])
-            _check_fits(entries[key], tensor)
-            weight = _fp8_weight(entries, key, place, declarations)
-            if weight is None:
-                key = _first_copy(entries, key, stored)
-            matches.setdefault(key, Match(tensor, entries[key])).places.append((place, weight))
-    if missing:
-        raise CheckpointError(f"{checkpoint.path} lacks the model's {some_of(missing)}")
-    _check_leftovers(checkpoint, [key for key in entries if key not in keys], matches.values())
-    return list(matches.values())
+            key = next((key for key in place.keys if key in self.sources), stored[0])
+            if self._add_linear(place, key):
+                continue
+            key = self._first_copy(key, stored)
+            if key not in self.plan.tensors:
+                self.plan.tensors[key] = self._wide(place, key), []
+            self.plan.tensors[key][1].append(place)
+
+    def _stacks(self, module: Any, keys: list[str]) -> dict[str, Assembly] | None:
+        is_ours = isinstance(module, Experts)
+        held = (module.w13, module.w2) if is_ours else stacked_experts.weights(module)
+        parts = {}
+        for name, key, tensor in zip(STACKS, keys, held, strict=True):
+            transposed = not key.endswith(name) and getattr(module, "is_transposed", False)
+            check_shape(self.sources.header(key), (tensor.mT if transposed else tensor).shape)
+            if (assembly := self.sources.assembly(key, transposed)) is None:
+                return None
+            parts[name] = assembly
+        return parts
+
+    def _add_linear(self, place: Place, key: str) -> bool:
+        module = place.module
+        if place.attribute != "weight" or not self.sources.has_fp8(key) or _scales_itself(place):
+            return False
+        weight = module.weight if place.is_fp8_weight else surgery.linear_weight(module)
+        # Only this package stores the weight of transformers' Conv1D as (N, K).
+        has_rows = isinstance(module, Linear | torch.nn.Linear) or self.sources.has_record(key)
+        if weight is None or not has_rows:
+            reason = f"the layer is a {type(module).__name__}"
+        elif module in self.read and not place.is_fp8_weight:
+            reason = "the model's own code reads the weight"
+        elif key in self.stay_wide:
+            reason = "the weight is tied"
+        else:
+            check_shape(self.sources.header(key), weight.shape)
+            assembly = self.sources.assembly(key, False, place.keys)
+            if assembly and (scheme := common_scheme(assembly)):
+                parts = {"weight": assembly}
+                self.plan.layers.append(Layer(module, place.module_names, scheme, parts, key))
+                return True
+            reason = "a layer joins stored weights that share no scheme"
+        if weight is not None or isinstance(module, torch.nn.Linear):
+            self.expanded[reason].append(place.keys[0])
+        return False
+
+    def _wide(self, place: Place, key: str) -> Entry:
+        if _scales_itself(place) or not place.tensor.is_floating_point():
+            return self.sources.header(key)
+        dtype = torch.bfloat16 if place.is_fp8_weight else place.tensor.dtype
+        entry = self.sources.wide(key, dtype, getattr(place.module, "is_transposed", False))
+        is_conv1d = type(place.module).__name__ == "Conv1D" and place.attribute == "weight"
+        return entry.transposed() if is_conv1d and self.sources.has_record(key) else entry
+
+    def _first_copy(self, key: str, stored: list[str]) -> str:
+        """Some files hold a tied tensor twice. Reading one copy keeps it tied."""
+        if self.sources.has_fp8(key):
+            return key
+        first = next(other for other in stored if not self.sources.has_fp8(other))
+        if first != key and not torch.equal(*(self.sources.header(x).read() for x in (key, first))):
+            raise CheckpointError(f"the model ties {first} to {key}, but the checkpoint's differ")
+        return first
+
+
+def check_shape(entry: Entry, shape: torch.Size) -> None:
+    if entry.shape != shape:
+        raise CheckpointError(
+            f"{entry.name} has shape {entry.shape}, but the model's is {tuple(shape)}"
+        )
+
+
+def _keys(module_names: Names, attribute: str) -> list[str]:
+    return [f"{name}.{attribute}" if name else attribute for name in module_names]
+
+
+def _scales_itself(place: Place) -> bool:
+    """Such a module gets its tensors as they are stored."""
+    names = *WEIGHT_SCALES, f"{place.attribute}_scale", f"{place.attribute}_scale_inv"
+    tensors = place.module._parameters | place.module._buffers
+    return not isinstance(place.module, Fp8Module) and any(name in tensors for name in names)
 
 
 def _places_by_tensor(model: torch.nn.Module) -> list[list[Place]]:
     places = collections.defaultdict(list)
     for module, names in surgery.modules_with_names(model):
         for attribute, tensor in (module._parameters | module._buffers).items():
-            is_scale = isinstance(module, Linear) and attribute not in ("weight", "bias")
+            is_rebuilt = isinstance(module, Fp8Module) and attribute not in ("weight", "bias")
             is_saved = attribute not in module._non_persistent_buffers_set
-            if tensor is not None and is_saved and not is_scale:
+            if tensor is not None and is_saved and not is_rebuilt:
                 places[id(tensor)].append(Place(module, names, attribute))
     return list(places.values())
-
-
-def _without_prefix(checkpoint: Checkpoint, keys: set[str]) -> dict[str, Entry]:
-    """A file may hold the model under a prefix, such as ComfyUI's "model.diffusion_model."."""
-    if not keys.isdisjoint(checkpoint.entries):
-        return checkpoint.entries
-    votes = collections.Counter(
-        name[: dot + 1]
-        for name in checkpoint.entries
-        for dot, letter in enumerate(name)
-        if letter == "." and name[dot + 1 :] in keys
-    )
-    best = [prefix for prefix, count in votes.items() if count == max(votes.values())]
-    if len(best) > 1:
-        raise CheckpointError(f"{checkpoint.path} could hold the model under {some_of(best)}")
-    prefix = best[0] if best else ""
-    return {
-        name.removeprefix(prefix): entry
-        for name, entry in checkpoint.entries.items()
-        if name.startswith(prefix)
-    }
-
-
-def _check_fits(entry: Entry, tensor: torch.Tensor) -> None:
-    if tensor.is_floating_point() and entry.dtype not in FLOAT_CODES:
-        raise CheckpointError(
-            f"unknown quantisation scheme: {entry.name} must be {one_of(FLOAT_CODES)}, "
-            f"but is {entry.dtype}"
-        )
-    if entry.shape != tensor.shape:
-        raise CheckpointError(
-            f"{entry.name} has shape {entry.shape}, but the model's is {tuple(tensor.shape)}"
-        )
-
-
-def _fp8_weight(
-    entries: dict[str, Entry], key: str, place: Place, declarations: Declarations
-) -> Fp8Weight | None:
-    entry, stem = entries[key], key.removesuffix("weight")
-    if not place.is_linear_weight and any(hasattr(place.module, name) for name in WEIGHT_SCALES):
-        return None  # the module applies its scales itself
-    if key.rpartition(".")[2] != "weight":
-        if entry.dtype in FP8_CODES and any(
-            key + end in entries for end in ("_scale", "_scale_inv")
-        ):
-            raise CheckpointError(
-                f"unknown quantisation scheme: {entry.name} has scales, but is no layer's weight"
-            )
-        return None
-    if entry.dtype not in FP8_CODES:
-        weights.check_unscaled(entries, stem)
-        return None
-    # A layer whose weight is stored under a twin's name may still have an input scale of its own.
-    layer = {
-        stem + name: entries[source + name]
-        for source in (stem, *place.stems)
-        for name in ("weight", *weights.COMPANIONS)
-        if source + name in entries
-    }
-    needs_scale = declarations.promises_scales and len(entry.shape) == 2
-    return weights.describe_weight(layer, stem, declarations.of(entry, layer, stem), needs_scale)
-
-
-def _first_copy(entries: dict[str, Entry], key: str, stored: list[str]) -> str:
-    """Some files hold a tied tensor twice. Reading one copy keeps it tied."""
-    first = next((other for other in stored if entries[other].dtype not in FP8_CODES), key)
-    if first != key and not torch.equal(entries[key].read(), entries[first].read()):
-        raise CheckpointError(f"the model ties {first} to {key}, but the checkpoint's differ")
-    return first
-
-
-def _check_leftovers(
-    checkpoint: Checkpoint, leftovers: list[str], matches: Iterable[Match]
-) -> None:
-    fp8_places = (place for match in matches for place, weight in match.places if weight)
-    stems = {stem for place in fp8_places for stem in place.stems}
-    ignored = []
-    for key in leftovers:
-        name = key.rpartition(".")[2]
-        in_fp8_layer = key.removesuffix(name) in stems
-        if key == COMFY_MARKER or (in_fp8_layer and name in weights.COMPANIONS):
-            continue
-        if in_fp8_layer and name not in weights.CACHE_SCALES:  # it would change the results
-            raise CheckpointError(
-                f"unknown quantisation scheme, or another model: the layer has no place for {key}"
-            )
-        ignored.append(key)
-    if ignored:
-        warnings.warn(
-            f"{checkpoint.path} holds tensors that the model lacks: {some_of(ignored)}",
-            stacklevel=4,
-        )
