@@ -6,6 +6,7 @@ _startup.import_torch()
 
 from torch_fp8_ascend import nn
 from torch_fp8_ascend import switch as _switch
+from torch_fp8_ascend.integrations import adapters as _adapters
 from torch_fp8_ascend.integrations import integrate
 from torch_fp8_ascend.ops.experts import fused_experts
 from torch_fp8_ascend.ops.gemv import bf16fp8bf16_fast_gemv, fp8fp8bf16_fast_gemv
@@ -30,3 +31,4 @@ __all__ = [
 ]
 
 _switch.enable_npu_if_present()
+_adapters.watch_for_peft()

@@ -108,6 +108,88 @@ def _register_lowerings(ours: Mapping[OpOverload, Hook]) -> None:
         after_import("torch_npu._inductor", wrap_stock)
 
 
+_in_clients = contextlib.ExitStack()
+
+
+def hook_into_peft(wrap_layer: Hook, find_targets: Hook, retarget: Hook, check_copy: Hook) -> None:
+    """Upstream: let a package register its linear layer with peft, for every config."""
+    from peft.tuners import tuners_utils
+    from peft.tuners.lora import model
+    from peft.utils import other
+
+    def in_mixtures() -> None:
+        _in_clients.enter_context(_wrapped(sys.modules[late], "_convert_peft_config_moe", retarget))
+
+    late = "peft.utils.transformers_weight_conversion"  # it imports peft, which is not whole yet
+
+    with contextlib.ExitStack() as undo:
+        for place in (
+            (model, "dispatch_default", wrap_layer),
+            (tuners_utils, "_maybe_include_all_linear_layers", find_targets),
+            (other.ModulesToSaveWrapper, "check_module", check_copy),
+        ):
+            undo.enter_context(_wrapped(*place))
+        _in_clients.push(undo.pop_all())
+    after_import(late, in_mixtures)
+
+
+# For each module of torchao, the names in it that a hook of integrations/torchao.py takes over.
+_IN_TORCHAO = {
+    "quantization.quant_api": {"_check_hardware_support": "check_hardware"},
+    "quantization.quantize_.workflows.float8.float8_tensor": {
+        "_float8_addmm_impl": "inference_linear",
+        "blockwise_fp8_gemm": "inference_block_gemm",
+    },
+    "prototype.blockwise_fp8_training.linear": {
+        "is_sm_at_least_90": "is_hopper",
+        "_run_blockwise_mm": "block_gemm",
+        "triton_fp8_blockwise_act_quant_lhs": "rows_by_blocks",
+        "triton_fp8_blockwise_act_quant_rhs": "columns_by_blocks",
+        "triton_fp8_blockwise_act_quant_transposed_lhs": "transpose_by_blocks",
+        "triton_fp8_blockwise_weight_quant_rhs": "weight_by_blocks",
+        "triton_fp8_blockwise_weight_quant_transposed_rhs": "weight_transpose_by_blocks",
+    },
+    "prototype.mx_formats.mx_tensor": {
+        "triton_to_mxfp8_dim0": "mx_rows",
+        "_addmm_mx_dispatch": "mx_gemm",
+    },
+    "prototype.moe_training.mxfp8_linear": {"_to_mxfp8_dim1_kernel_wrapper": "mx_columns"},
+    "prototype.moe_training.mxfp8_grouped_mm": {
+        "_SM100_KERNELS_AVAILABLE": "has_mx_kernels",
+        "_compute_fwd_sm100": "mx_experts_forward",
+        "_compute_dgrad_sm100": "mx_experts_input_gradient",
+        "_compute_wgrad_sm100": "mx_experts_weight_gradient",
+    },
+    "prototype.moe_training.fp8_grouped_mm": {
+        "triton_fp8_rowwise_2d_scale_and_cast": "expert_rows",
+        "triton_fp8_colwise_3d_scale_and_cast": "expert_columns",
+        "triton_fp8_rowwise_3d_transpose_rhs": "expert_transposes",
+        "triton_fp8_per_group_colwise_scales_dual": "expert_groups",
+    },
+}
+
+
+def hook_into_torchao(**hooks: Hook) -> None:
+    """Each module gets all its hooks or none, once it is imported. The hook of a flag gives a flag.
+
+    Upstream: choose kernels and check hardware by the tensor's device, through a registry.
+    """
+
+    def hook_into(path: str, names: dict[str, str]) -> None:
+        module = sys.modules[path]
+        if missing := [name for name in names if not hasattr(module, name)]:
+            message = f"torch_fp8_ascend leaves {path} as it is: this version lacks {missing}"
+            return warnings.warn(message, stacklevel=2)
+        for name, role in names.items():
+            stock, hook = getattr(module, name), hooks[role]
+            setattr(
+                module, name, functools.partial(hook, stock) if callable(stock) else hook(stock)
+            )
+
+    for path, names in _IN_TORCHAO.items():
+        after_import(f"torchao.{path}", functools.partial(hook_into, f"torchao.{path}", names))
+
+
 def takes_templates(device: torch.device) -> bool:
     """Before 2.13.0, torch_npu's scheduler and launcher take none, nor any compiler option."""
     return device.type != "npu" or hasattr(sys.modules.get(_NPU_GENERATOR), "NPUTritonKernel")
@@ -242,3 +324,47 @@ def _skip_cuda_epilogues() -> None:
     scheduling = sys.modules[_NPU_SCHEDULING].NPUCombinedScheduling
     if "can_fuse_reduction_epilogue" not in vars(scheduling):
         scheduling.can_fuse_reduction_epilogue = lambda *_: False
+
+
+_in_transformers = contextlib.ExitStack()
+
+
+def hook_into_from_pretrained(around: Hook, choose_quantizer: Hook, load_weights: Hook) -> None:
+    """Installs every hook, or raises and leaves none."""
+    from transformers import modeling_utils
+
+    model = modeling_utils.PreTrainedModel
+    entry, load = (vars(model)[x].__func__ for x in ("from_pretrained", "_load_pretrained_model"))
+    with contextlib.ExitStack() as undo:
+        # The registry of quantizers goes by config.json alone, and ModelSlim writes nothing there.
+        # Upstream: show a quantizer the files and the devices, and let it claim or decline them.
+        undo.enter_context(_wrapped(modeling_utils, "get_hf_quantizer", choose_quantizer))
+        hooked = functools.wraps(entry)(lambda *a, **k: around(entry, *a, **k))
+        model.from_pretrained = classmethod(hooked)
+        # Upstream: let a quantizer give the state dict, as only GGUF's may.
+        model._load_pretrained_model = staticmethod(functools.partial(load_weights, load))
+        _in_transformers.push(undo.pop_all())
+
+
+def wrap_save_pretrained(hook: Hook) -> None:
+    """Upstream: let a module say how it is saved. A quantizer serves only what it loaded."""
+    from transformers import PreTrainedModel
+
+    _in_transformers.enter_context(_wrapped(PreTrainedModel, "save_pretrained", hook))
+
+
+@contextlib.contextmanager
+def saving_as(model: Any, quantization_config: Mapping[str, Any]) -> Iterator[None]:
+    """Hides the model's quantizer, which would replace the state dict, and its parts' configs."""
+    config = model.config
+    parts = (getattr(config, name, None) for name in config.sub_configs)
+    holders = [(vars(x), "quantization_config") for x in (config, *parts) if x is not None]
+    holders.append((vars(model), "hf_quantizer"))
+    hidden = [(owner, name, owner.pop(name)) for owner, name in holders if name in owner]
+    config.quantization_config = dict(quantization_config)
+    try:
+        yield
+    finally:
+        del config.quantization_config
+        for owner, name, value in hidden:
+            owner[name] = value
