@@ -78,7 +78,8 @@ def test_forward_hooks_carry_over():
 
 def test_pytorchs_encoder_calls_the_converted_layers():
     layer = nn.TransformerEncoderLayer(32, 2, 48, batch_first=True)
-    model = fp8.nn.convert(nn.TransformerEncoder(layer, 1).eval()).to(DEVICE)
+    with pytest.warns(UserWarning, match="3,072 in layers.0.self_attn"):
+        model = fp8.nn.convert(nn.TransformerEncoder(layer, 1).eval()).to(DEVICE)
     assert fp8_names(model) == ["layers.0.linear1", "layers.0.linear2"]
     padding = torch.tensor([[False, False, True]], device=DEVICE)
     with torch.no_grad(), fp8.record() as calls:

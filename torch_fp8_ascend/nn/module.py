@@ -7,6 +7,8 @@ import torch
 from torch.nn.functional import ScalingType
 
 from torch_fp8_ascend.nn.scheme import FORMAT_KEY, Scheme
+from torch_fp8_ascend.ops.quantize import quantize
+from torch_fp8_ascend.reference import quantize as reference
 from torch_fp8_ascend.scaling.errors import ScaledMMError
 from torch_fp8_ascend.scaling.quantization import recipe_name, scale_shape
 from torch_fp8_ascend.scaling.recipes import Recipe
@@ -20,6 +22,9 @@ class Fp8Module(torch.nn.Module):
 
     They are no parameters, since libraries take a model's first parameter's dtype for its inputs'.
     """
+
+    # Rewrites a state dict before it is checked. The stock pre-hooks run after that.
+    _migrate: Callable[[Any, dict[str, Any], str], None] | None = None
 
     def __init__(self, recipe: str | ScalingType, activations: str) -> None:
         super().__init__()
@@ -80,6 +85,8 @@ class Fp8Module(torch.nn.Module):
         error_msgs: list[str],
     ) -> None:
         """Copies bytes. The stock method would cast a bf16 weight to FP8 with no scale."""
+        if self._migrate:
+            self._migrate(self, state_dict, prefix)
         stored = self._stored()
         given = {name: state_dict.pop(prefix + name, None) for name in (*stored, FORMAT_KEY)}
         try:
@@ -118,6 +125,23 @@ class Fp8Module(torch.nn.Module):
                     f"{prefix}{name} must be {own.dtype} of shape {tuple(own.shape)}, but got "
                     f"{tensor.dtype} of shape {tuple(tensor.shape)}; {hint}"
                 )
+
+
+def quantize_weight(weight: torch.Tensor, recipe: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """A matrix or a stack in row-major e4m3, and its scales, with the same bits on every device."""
+    if not (weight.is_cpu or weight.is_meta):
+        return quantize(weight, recipe, E4M3)
+    if weight.dim() == 2 or weight.is_meta:
+        return reference.quantize(weight.contiguous(), Recipe(recipe), E4M3, native=True)
+    # Matrix by matrix: one fp32 copy of a DeepSeek-V3 layer's experts would take 30 GB.
+    if recipe == "tensorwise":
+        scale = reference.scale_for(torch.stack(weight.aminmax()).abs().amax().float(), E4M3)
+        data = [reference.cast(matrix, scale, E4M3, native=True) for matrix in weight]
+        return torch.stack(data).contiguous(), scale.reshape(
+            scale_shape(weight.shape, Recipe(recipe))
+        )
+    matrices, scales = zip(*(quantize_weight(matrix, recipe) for matrix in weight), strict=True)
+    return torch.stack(matrices), torch.stack(scales)
 
 
 def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:

@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 
 from torch_fp8_ascend.nn.experts import Experts
-from torch_fp8_ascend.nn.module import Device
-from torch_fp8_ascend.nn.scheme import Scheme
+from torch_fp8_ascend.nn.module import Device, quantize_weight
+from torch_fp8_ascend.nn.scheme import FORMAT_KEY, Scheme
+from torch_fp8_ascend.scaling.formats import WIDE_DTYPES
 
 _ACT_FNS: dict[str, Any] = {
     "silu": F.silu,
@@ -20,17 +21,50 @@ _ACT_FNS: dict[str, Any] = {
 class StackedExperts(Experts):
     """`Experts` with transformers' order of arguments."""
 
+    is_transposed = False  # how the model's own class holds its wide weights
+
     @classmethod
     def like(cls, module: Any, scheme: Scheme, device: Device = "meta") -> "StackedExperts":
         """An empty stand-in for experts against which `obstacle` has nothing."""
         count, hidden, intermediate = weights(module)[1].shape
         options = {"recipe": scheme.recipe, "activations": scheme.activations}
-        return cls(count, hidden, intermediate, device, act_fn=_act_fn(module) or "", **options)
+        new = cls(count, hidden, intermediate, device, act_fn=_act_fn(module) or "", **options)
+        new.is_transposed = module.is_transposed
+        return new
+
+    @classmethod
+    def of(
+        cls,
+        module: Any,
+        scheme: Scheme,
+        w13_input_scale: torch.Tensor | None,
+        w2_input_scale: torch.Tensor | None,
+    ) -> "StackedExperts":
+        """The same experts, quantised."""
+        new, (w13, w2) = cls.like(module, scheme), weights(module)
+        new.w13, new.w13_scale = quantize_weight(w13, scheme.recipe)
+        new.w2, new.w2_scale = quantize_weight(w2, scheme.recipe)
+        new.w13_input_scale, new.w2_input_scale = w13_input_scale, w2_input_scale
+        new._lay_out()
+        return new
 
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
         return super().forward(hidden_states, top_k_weights, top_k_index)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        """A converted model whose experts were saved wide still loads: they are quantised now."""
+        wide = {"w13": prefix + "gate_up_proj", "w2": prefix + "down_proj"}
+        if all(key in state_dict and state_dict[key].dtype in WIDE_DTYPES for key in wide.values()):
+            state = {name: x for name, x in self._stored().items() if not x.is_meta}
+            for name, key in wide.items():
+                weight = state_dict.pop(key).detach()
+                weight = weight.mT if self.is_transposed else weight
+                state[name], state[f"{name}_scale"] = quantize_weight(weight, self.recipe)
+            state[FORMAT_KEY] = self._scheme().to_record()
+            state_dict.update({prefix + name: x for name, x in state.items()})
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
 
 def is_stacked(module: torch.nn.Module) -> bool:
@@ -42,6 +76,23 @@ def weights(module: Any) -> tuple[torch.Tensor, torch.Tensor]:
     """Views of the wide weights, as `w13` and `w2`."""
     w13, w2 = module.gate_up_proj.detach(), module.down_proj.detach()
     return (w13.mT, w2.mT) if module.is_transposed else (w13, w2)
+
+
+def first_matrix(module: Any) -> torch.Tensor:
+    """The (N, K) weight that the first expert applies to its input."""
+    matrix = (module.gate_up_proj if module.has_gate else module.up_proj).detach()[0]
+    return matrix.t() if module.is_transposed else matrix
+
+
+def gemm_inputs(
+    module: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+) -> list[torch.Tensor]:
+    """The rows that reach `w13`, and those that reach `w2`, in this call of the wide experts."""
+    gated = [
+        module._apply_gate(F.linear(hidden_states[(top_k_index == expert).any(1)], matrix))
+        for expert, matrix in enumerate(weights(module)[0])
+    ]
+    return [hidden_states, torch.cat(gated)]
 
 
 def obstacle(module: Any) -> str | None:

@@ -55,6 +55,10 @@ def replace(model: torch.nn.Module, names: Names, layer: torch.nn.Module) -> Non
     vars(layer).update(
         {name: hooks for name, hooks in vars(old).items() if name.startswith("_forward_")}
     )
+    if hook := getattr(old, "_hf_hook", None):  # it brings the input to this layer's device
+        from accelerate.hooks import add_hook_to_module
+
+        add_hook_to_module(layer, hook)
     if old is model:  # it has no parent to hold another object
         model.__class__, model.__dict__ = type(layer), vars(layer)
         return

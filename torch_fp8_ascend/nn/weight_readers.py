@@ -7,6 +7,7 @@ inputs, and covers only the branches that those take. In doubt, a layer counts a
 import ast
 import functools
 import inspect
+import operator
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -17,6 +18,8 @@ import torch
 
 # Attribute names, with every index left out: `self.blocks[0].fc` is ("blocks", "fc").
 Path = tuple[str, ...]
+# The conditions of the `if` statements around some code, each with the value that leads to it.
+Guards = tuple[tuple[ast.expr, bool], ...]
 
 _SAME_IN_FP8 = {"device", "is_cpu", "is_cuda", "is_meta", "ndim", "numel", "shape", "size"}
 _SETUP = re.compile(r"^_|(^|_)(init|initialize|reset|tie|resize|load|set|prune|weight_norm)(_|$)")
@@ -28,11 +31,12 @@ _FRAMEWORK = (
 )
 _CONTAINERS = torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.Sequential
 _ITERATORS = {"children", "get", "items", "values"}
+_COMPARISONS = {ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Gt: operator.gt}
 
 
 @dataclass
 class _Uses:
-    reads: set[Path] = field(default_factory=set)  # self.<path>.weight
+    reads: set[tuple[Path, Guards]] = field(default_factory=set)  # self.<path>.weight
     indirect_reads: set[Path] = field(default_factory=set)  # <a variable>.<path>.weight
     passed_on: set[Path] = field(default_factory=set)  # self.<path>, which a variable may hold
 
@@ -40,16 +44,44 @@ class _Uses:
 def read_layers(model: torch.nn.Module) -> set[torch.nn.Module]:
     """The modules whose `weight` is read by the code of another module."""
     found: set[torch.nn.Module] = set()
+    configs = (vars(module).get("config") for module in model.modules())
+    settings = {name for config in configs for name in getattr(config, "__dict__", ())}
     for module in model.modules():
         kind: type = type(module)
         uses = _uses(kind)
-        paths = set(uses.reads)
+        paths = {
+            path
+            for path, guards in uses.reads
+            if all(_truth(test, module, settings) in (None, taken) for test, taken in guards)
+        }
         if uses.passed_on:
             kinds: set[type] = {type(sub) for sub in module.modules()}
             ends = {end for kind in kinds for end in _uses(kind).indirect_reads}
             paths |= {start + end for start in uses.passed_on for end in ends}
         found.update(sub for path in paths for sub in _follow(module, path) if sub is not module)
     return found
+
+
+def _truth(test: ast.expr, module: torch.nn.Module, settings: set[str]) -> bool | None:
+    """Its value, if the model's config decides it, as with BLOOM's `pretraining_tp > 1`."""
+    match test:
+        case ast.BoolOp(op, values):
+            deciding, truths = isinstance(op, ast.Or), [_truth(x, module, settings) for x in values]
+            return deciding if deciding in truths else None if None in truths else not deciding
+        case ast.Compare(left, [op], [ast.Constant(int(right))]) if type(op) in _COMPARISONS:
+            value = _setting(left, module, settings)
+            return None if value is None else _COMPARISONS[type(op)](value, right)
+    value = _setting(test, module, settings)
+    return None if value is None else bool(value)
+
+
+def _setting(node: ast.expr, module: torch.nn.Module, settings: set[str]) -> int | None:
+    """The value of `self.config.name`, or of the module's copy of it in `self.name`."""
+    if not isinstance(node, ast.Attribute) or node.attr not in settings:
+        return None
+    owners = {"self": module, "self.config": getattr(module, "config", None)}
+    value = getattr(owners.get(ast.unparse(node.value)), node.attr, None)
+    return value if isinstance(value, int) else None
 
 
 def _follow(module: torch.nn.Module, path: Path) -> Iterator[torch.nn.Module]:
@@ -103,7 +135,7 @@ def _scan(function: FunctionType, uses: _Uses) -> set[str]:
     if tree is None:  # typed at a prompt: any layer that it names may be the one
         names = function.__code__.co_names
         if "weight" in names:
-            uses.reads.update((name,) for name in names)
+            uses.reads.update(((name,), ()) for name in names)
         return set(names)
     parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
     mentioned: set[str] = set()
@@ -113,14 +145,25 @@ def _scan(function: FunctionType, uses: _Uses) -> set[str]:
         on_self, path = _path(node)
         mentioned.update([node.id] if isinstance(node, ast.Name) else path[-1:])
         if isinstance(node, ast.Attribute) and node.attr == "weight":
-            if getattr(parent, "attr", None) not in _SAME_IN_FP8:
-                (uses.reads if on_self else uses.indirect_reads).add(path[:-1])
+            if getattr(parent, "attr", None) in _SAME_IN_FP8:
+                continue
+            if on_self:
+                uses.reads.add((path[:-1], tuple(_guards(node, parents))))
+            else:
+                uses.indirect_reads.add(path[:-1])
         elif on_self and isinstance(parent, ast.Call) and parent.func is node:
             if path and path[-1] in _ITERATORS:
                 uses.passed_on.add(path[:-1])
         elif on_self and not isinstance(parent, ast.Attribute | ast.Subscript | ast.Compare):
             uses.passed_on.add(path)
     return mentioned
+
+
+def _guards(node: ast.AST, parents: dict[ast.AST, ast.AST]) -> Iterator[tuple[ast.expr, bool]]:
+    while parent := parents.get(node):
+        if isinstance(parent, ast.If) and node is not parent.test:
+            yield parent.test, node in parent.body
+        node = parent
 
 
 @functools.cache

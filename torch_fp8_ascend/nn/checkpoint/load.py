@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from torch_fp8_ascend.nn import surgery
+from torch_fp8_ascend.nn.checkpoint import saving
 from torch_fp8_ascend.nn.checkpoint.files import (
     Checkpoint,
     CheckpointError,
@@ -52,6 +53,7 @@ def load_checkpoint(model: Model, path: str | os.PathLike[str]) -> Model:
     for module, name, buffer in buffers:
         module._buffers[name] = buffer
     surgery.close_fast_paths(model)
+    saving.install()
     return model
 
 

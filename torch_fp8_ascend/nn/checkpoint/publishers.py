@@ -150,6 +150,7 @@ def _modelopt(config: Config) -> Rules:
         return _MODELOPT[_known(algorithm, "quant_algo", tuple(_MODELOPT))]
 
     config = config.get("quantization", config)
+    _known(config, "moe_quant_algo", (*_MODELOPT, None))
     # One name may stand for all the experts of a layer.
     layers = (config.get("quantized_layers") or {}).items()
     patterns = {rf"{re.escape(name)}(\.|$)": declared(layer) for name, layer in layers}
