@@ -35,9 +35,8 @@ def gated_mm(gate, up):
     bind = bind_grouped_v1 if gate[1].dim() == 3 else bind_v1
     gemm, target = describe(bind(*gate)), backends.target_for(gate[0].device)
     (inputs, request), (second, _) = lay_out(bind(*gate), gemm), lay_out(bind(*up), gemm)
-    configs = plan_gemm(target, dataclasses.replace(request, epilogue=True))
+    configs = plan_gemm(target, dataclasses.replace(request, gated=True))
     config = min(configs, key=lambda x: x.tile.area)
-    config = dataclasses.replace(config, tile=dataclasses.replace(config.tile, balanced=False))
     out = gate[0].new_empty(gemm.out_shape, dtype=gemm.out_dtype)
     scales = torch.empty(-(-gemm.n // config.tile.n), gemm.n, device=out.device)
     fusion = Fusion(gate_and_quantize, second.b, second.bias, scales)

@@ -34,8 +34,9 @@ from tests.inputs import (
     scale,
     to_device,
 )
-from torch_fp8_ascend.testing import conversions, oracle
+from torch_fp8_ascend.testing import conversions, layers, oracle
 from torch_fp8_ascend.testing.conversions import Conversions
+from torch_fp8_ascend.testing.mixtures import Mixtures
 
 SIZES = (
     (1, 1, 1),
@@ -287,6 +288,19 @@ def gemv(x, w, *scales):
     return oracle.scaled_mm(x, w.t(), scale_x, scale_w, out_dtype=BF16)
 
 
+def sample_experts(op, device, dtype, requires_grad, **kwargs):
+    dtypes = dtype, E4M3, FP32, torch.int64
+    for recipe, tokens in zip(conversions.RECIPES, (3, 0, 1, 20, 2), strict=True):
+        case = Mixtures(tokens, 2, 3, 136, 24, recipe, dtypes=dtypes).draw(rng())
+        yield SampleInput(*to_device(case.args))
+
+
+def errors_experts(op, device, **kwargs):
+    x, *rest = to_device(Mixtures(3, 2, 3, 32, 16).draw(rng()).args)
+    yield error("x must have shape (T, 32)", x[:, 1:], *rest)
+    yield error("topk_ids must be", x, *rest[:5], rest[4], *rest[6:])
+
+
 def errors_quantize(op, device, **kwargs):
     yield error("recipe must be 'tensorwise', ", randn(4, 32), "per_row", E4M3)
     yield error("x must be torch.float32, ", randn(4, 32, dtype=E4M3), "rowwise", E4M3)
@@ -350,6 +364,13 @@ own_op_db = [
     ),
     opinfo(
         fp8.dequantize, lambda _, scales, __: scales.right, sample_dequantize, errors_dequantize
+    ),
+    opinfo(
+        torch.ops.fp8_ascend.fused_experts,
+        lambda *args: layers.mixture(*args, exact=True),
+        sample_experts,
+        errors_experts,
+        (FP32, FP16, BF16),
     ),
     opinfo(fp8.fp8fp8bf16_fast_gemv, gemv, sample_gemv, errors_gemv),
     opinfo(fp8.bf16fp8bf16_fast_gemv, gemv, sample_gemv, errors_gemv, (BF16,)),

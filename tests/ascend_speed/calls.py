@@ -1,7 +1,10 @@
 """The calls that are bounded, through the public API. Each gives a function and its arguments.
 
-No kernel runs, so only shapes, strides and group offsets mean anything.
+No kernel runs, so only shapes, strides and group offsets mean anything. A third result may give
+the count of products, and the tables that one launch would have written for the next.
 """
+
+import functools
 
 import torch
 from torch.nn.functional import ScalingType, SwizzleType
@@ -72,6 +75,23 @@ def mx_native(m, n, k, _):
 def weight_only(m, n, k, recipe):
     weight = fp8.quantize(_empty(n, k), recipe)
     return torch.ops.fp8_ascend.weight_only_linear, (_empty(m, k), *weight, None)
+
+
+def experts(m, n, k, scheme):
+    """A layer of Qwen3-30B-A3B, whatever N and K are. Every expert gets as many tokens."""
+    (count, top_k, hidden, inner), (recipe, activations) = (128, 8, 2048, 768), scheme.split()
+    w13, w2 = (
+        fp8.quantize(_empty(count, *shape), recipe)
+        for shape in ((2 * inner, hidden), (hidden, inner))
+    )
+    if activations == "native":  # as `fp8.nn.Experts` holds MX weights on a 950
+        w13, w2 = ((_narrow(*x.mT.shape).mT, scale) for x, scale in (w13, w2))
+        activations = "dynamic"
+    ids = torch.arange(m * top_k, dtype=torch.int32).view(m, top_k) % count
+    offs = ids.flatten().bincount(minlength=count).cumsum(0).tolist()
+    call = functools.partial(fp8.fused_experts, recipe=recipe, activations=activations)
+    arguments = _empty(m, hidden), *w13, *w2, _empty(m, top_k), ids.to("npu")
+    return call, arguments, {"macs": m * top_k * 3 * hidden * inner, "offs": offs}
 
 
 def quantize(m, n, k, recipe):

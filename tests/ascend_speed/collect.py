@@ -17,7 +17,7 @@ from tests.ascend_speed import calls
 from tests.ascend_speed.works import WORKS
 
 # A table of integers this short, such as group offsets, may steer a kernel.
-LONGEST_TABLE = 4096
+LONGEST_TABLE = 2**15
 
 
 @contextlib.contextmanager
@@ -42,7 +42,7 @@ def tensors_in(tree):
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def describe(launch, given, buffers):
+def describe(launch, given, buffers, known):
     """`given` holds the launch's arguments with their tensors, which the double's record lacks."""
     job = job_for(launch, launch.kernel.__name__)
     arguments, views = {}, []
@@ -54,7 +54,7 @@ def describe(launch, given, buffers):
             if owner is None:
                 buffers.append(owner := buffer_of(value, "scratch"))
             views.append((buffers.index(owner), value.nbytes))
-            value = table_in(value, owner["role"])
+            value = known.get(name) or table_in(value, owner["role"])
         arguments[name] = value
     grid = [*launch.grid, 1, 1][:3]
     return {"job": job, "arguments": arguments, "grid": grid, "views": views}
@@ -88,17 +88,19 @@ def collect(case, shape):
     m, n, k = case.rows or shape[0], *shape[1:]
     given = []  # holding the tensors stops one scratch buffer from taking another's address
     with mock.patch("npu_double.kernels.exact_run", lambda _, **kwargs: given.append(kwargs)):
-        function, arguments = getattr(calls, case.call)(m, n, k, case.variant)
+        function, arguments, *rest = getattr(calls, case.call)(m, n, k, case.variant)
+        known = rest[0] if rest else {}
         for record in (given, npu_double.launches, npu_double.vendor_ops):
             record.clear()
         result = function(*arguments)
     vendor_ops = list(npu_double.vendor_ops)
     buffers = [buffer_of(tensor, "input") for tensor in tensors_in(arguments)]
     buffers += [buffer_of(tensor, "output") for tensor in tensors_in(result)]
-    launches = [describe(*pair, buffers) for pair in zip(npu_double.launches, given, strict=True)]
+    pairs = zip(npu_double.launches, given, strict=True)
+    launches = [describe(*pair, buffers, known) for pair in pairs]
     return {
         "case": str(case),
-        "macs": m * n * k,
+        "macs": known.get("macs", m * n * k),
         "planned_cycles": planned_cycles(),
         "buffers": [{"role": x["role"], "bytes": x["bytes"]} for x in buffers],
         "launches": launches,

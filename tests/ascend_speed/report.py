@@ -53,7 +53,7 @@ def read_floors():
 def summarise(table, filling, floors):
     """Prints a row for each work, and gives the exit code. `floors` is None where none apply."""
     failed = False
-    print(f"\n{'chip':<6}{'work':<14}{'bound':>7}{'floor':>7}")
+    print(f"\n{'chip':<6}{'work':<18}{'bound':>7}{'floor':>7}")
     for row, percent in table.items():
         floor = (floors or {}).get(row)
         notes = ["zero-fills L1 in a K loop"] * (row in filling)
@@ -61,5 +61,5 @@ def summarise(table, filling, floors):
             failed = True
             notes.insert(0, "FAIL: it has no floor" if floor is None else "FAIL: below its floor")
         shown = "" if floor is None else f"{floor:.1f}"
-        print(f"{row[0]:<6}{row[1]:<14}{percent:7.1f}{shown:>7}  {'; '.join(notes)}".rstrip())
+        print(f"{row[0]:<6}{row[1]:<18}{percent:7.1f}{shown:>7}  {'; '.join(notes)}".rstrip())
     return int(failed)

@@ -29,6 +29,7 @@ def _decode(*kinds):
     return [Case(*kind, rows=rows) for kind in kinds for rows in DECODE_ROWS]
 
 
+_BLOCKS = "128x128", "1x32"
 _WEIGHT_ONLY = [("weight_only", recipe) for recipe in ("tensorwise", "rowwise", "128x128", "1x32")]
 _QUANTIZED = [("quantized", recipe) for recipe in ("tensorwise", "rowwise", "128x128", "1x32")]
 
@@ -45,11 +46,18 @@ WORKS = {
         "mx-native": Work([Case("mx_native")], dot_scaled=True),
         "quantize-mx": Work([Case("quantize", "1x32")], "HBM"),
         "decode": Work(_decode(*_QUANTIZED), "HBM"),
+        "experts-rowwise": Work([Case("experts", "rowwise dynamic")]),
+        "experts-block": Work([Case("experts", "128x128 dynamic")]),
+        "experts-mx": Work([Case("experts", "1x32 dynamic")]),
+        "experts-mx-native": Work([Case("experts", "1x32 native")], dot_scaled=True),
+        "experts-decode": Work([Case("experts", f"{x} dynamic", 16) for x in _BLOCKS], "HBM"),
     },
     "910B": {
         "rowwise": Work([Case("quantized", "rowwise")]),
         "block": Work([Case("fast_accum", "128x128")]),
         "weight-only": Work([Case(*kind) for kind in _WEIGHT_ONLY[1:3]]),
         "decode": Work(_decode(*_WEIGHT_ONLY), "HBM"),
+        "experts-block": Work([Case("experts", "128x128 weight_only")]),
+        "experts-decode": Work([Case("experts", "128x128 weight_only", 16)], "HBM"),
     },
 }

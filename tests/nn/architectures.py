@@ -152,6 +152,19 @@ def distance(got, right):
     return ((got - right).norm() / right.norm()).item()
 
 
+def roughened(model):
+    """With the noise of e4m3 on each linear layer's weight and input, and no code of ours."""
+
+    def rough(x):
+        return x * (1 + 0.027 * torch.randn_like(x))
+
+    model = copy.deepcopy(model)
+    for layer in (x for x in model.modules() if isinstance(x, torch.nn.Linear)):
+        layer.weight.data = rough(layer.weight.data)
+        layer.register_forward_pre_hook(lambda _, args: (rough(args[0]), *args[1:]))
+    return model
+
+
 def attempt(function, *args):
     try:
         return function(*args)
@@ -171,18 +184,19 @@ def survey(model_type):
     case = attempt(wide_run, model_type, True) or attempt(wide_run, model_type, False)
     if case is None:
         return "not built", ""
-    model, inputs, right = case
+    (model, inputs, right), limit = case, 0.25
     try:
         exact, said = converted(model, "tensorwise", activations="weight_only")
         errors = [distance(run(exact, inputs), right)]
         model.bfloat16()
         generate = model.can_generate() and attempt(run, model, inputs, True) is not None
-        if (right := attempt(run, model, inputs)) is not None:
+        if (right := attempt(run, model, inputs)) is not None and right.isfinite().all():
+            limit = max(limit, 2 * distance(run(roughened(model), inputs), right))
             errors.append(distance(run(converted(model)[0], inputs, generate), right))
     except Exception as error:
         return "FAILED", repr(error)[:300]
     details = " ".join([*(f"{error:.1e}" for error in errors), *" ".join(said).split()])
-    if not (errors[0] < 1e-4 and errors[-1] < 0.25):
+    if not (errors[0] < 1e-4 and errors[-1] < limit):
         return "FAILED", details
     return "warned" if said else "converted", details
 

@@ -1,5 +1,7 @@
 """On a chip that computes wrongly, results stay right."""
 
+import random
+
 import numpy as np
 import pytest
 import torch
@@ -29,7 +31,9 @@ from tests.inputs import (
 from tests.runtime.watching import each_mode, run
 from torch_fp8_ascend.runtime import environment, gemm_execution, verdicts
 from torch_fp8_ascend.testing import oracle
+from torch_fp8_ascend.testing.buffers import Style
 from torch_fp8_ascend.testing.formats import assert_matches, values
+from torch_fp8_ascend.testing.mixtures import Mixtures
 
 pytestmark = pytest.mark.usefixtures("restart", "small_chip")
 on_double = pytest.mark.double
@@ -110,6 +114,27 @@ def test_dot_scaled_is_used_only_once_it_is_cleared(faults, mode, dropped):
     result, note, said = run(mode, torch._scaled_mm_v2, *call)
     assert_matches(result, oracle.scaled_mm_v2(*call))
     assert (len(said), note.tile.endswith("x32")) == (dropped, dropped)
+
+
+@on_double
+@pytest.mark.parametrize(
+    ("fault", "recipe", "cure"),
+    [
+        ("fp8-dot", "128x128", "upcast"),
+        ("large-tile", "rowwise", "smallest tiles"),
+        ("dot-scaled", "1x32", "cheapest tiles"),
+        ("no-fp8-kernels", "128x128", "emulated"),
+    ],
+)
+def test_a_faulty_path_of_a_mixture_gives_way(faults, fault, recipe, cure):
+    faults.add(fault)
+    mixture = Mixtures(
+        130, 1, 1, 128, 128, recipe, styles=(Style("columns"),) * 2, routing="random"
+    )
+    case = mixture.draw(random.Random(1)).on("npu")
+    result, note, (warning,) = run("eager", case.op, *case.args)
+    case.check([result])
+    assert note.path == "triton" and cure in note.reason and "a mixture of experts" in warning
 
 
 @on_double

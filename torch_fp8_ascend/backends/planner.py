@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from torch_fp8_ascend.backends.request import DECODE_ROWS, Request
 from torch_fp8_ascend.backends.target import Target
-from torch_fp8_ascend.kernels.config import GemmConfig, Multiply, RowConfig, Tile
+from torch_fp8_ascend.kernels.config import GemmConfig, Multiply, RoutingConfig, RowConfig, Tile
 from torch_fp8_ascend.scaling.describe import Gemm
 from torch_fp8_ascend.scaling.formats import FP8_DTYPES
 from torch_fp8_ascend.scaling.recipes import Recipe
@@ -15,12 +15,15 @@ _SHORTEST_SPLIT_K = 8192
 _SHORTEST_PART, _SHORTEST_EMULATED_PART = 2048, 1024
 _FEWEST_SPLITS, _MAX_SPLITS = 4, 8  # half of the cores already draw all that memory gives
 _MAX_PARTIAL_MAXIMA = 1024  # every program of a tensorwise cast reads them all
+_ROUTING_BLOCK = 2048  # encoding FP8 in software takes a dozen blocks of UB
+_MOST_UNCOUNTED = 2**18  # ids times lanes: this many comparisons take about as long as a launch
 
 
 def plan_gemm(target: Target, request: Request) -> list[GemmConfig]:
     """Every way to run a GEMM of concrete sizes, cheapest first."""
     gemm, multiply = request.gemm, _multiply(target, request)
-    configs = [_config(target, x, multiply, request) for x in target.tiles(request, multiply)]
+    tiles = [x for x in target.tiles(request, multiply) if request.covers_spans(x.n)]
+    configs = [_config(target, x, multiply, request) for x in tiles]
     return sorted(configs, key=lambda x: target.cost(x, gemm, _tile_count(x.tile, gemm)))
 
 
@@ -33,13 +36,14 @@ def _multiply(target: Target, request: Request) -> Multiply:
         return "upcast"
     # Ascend's dot_scaled reads scales in pairs of bytes, and B in A's format.
     suits = same and gemm.span == 32 and gemm.k % 64 == 0 and request.memory.scales_k_major
-    return "dot_scaled" if target.scaled_dot and suits and request.cut != "k" else "fp8"
+    suits = suits and request.cut != "k" and not request.memory.a_computed
+    return "dot_scaled" if target.scaled_dot and suits else "fp8"
 
 
 def _config(target: Target, tile: Tile, multiply: Multiply, request: Request) -> GemmConfig:
     gemm, memory = request.gemm, request.memory
-    split_k = _split_k(tile, multiply, gemm, target.cores)
-    if gemm.groups or split_k > 1:
+    split_k = 1 if request.is_layer else _split_k(tile, multiply, gemm, target.cores)
+    if gemm.groups or request.is_layer or split_k > 1:
         tile = replace(tile, balanced=False)
     if tile.area > target.largest_split_tile:
         split_k = 1  # it stays unbalanced, or it would rank above the small tiles that are split
@@ -107,3 +111,11 @@ def plan_blocks(target: Target, k: int, recipe: Recipe) -> RowConfig:
         width = min(unit.block // 8, 1 << (max(k, 128) - 1).bit_length())
         rows = unit.block // width
     return RowConfig(rows, width, True, unit.programs, emulated, slow_where=unit.slow_where)
+
+
+def plan_routing(target: Target, experts: int, pairs: int, k: int) -> RoutingConfig:
+    lanes = max(32, 1 << (experts - 1).bit_length())
+    width = min(_ROUTING_BLOCK, max(128, 1 << (k - 1).bit_length()))
+    programs = min(target.vector.programs, 2 * target.cores)  # each reads every other's counts
+    chunk = max(8, _ROUTING_BLOCK // lanes)  # Ascend moves 32 bytes
+    return RoutingConfig(lanes, chunk, width, programs, pairs * lanes > _MOST_UNCOUNTED)

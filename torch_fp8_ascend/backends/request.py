@@ -37,6 +37,8 @@ class Request:
     scale_result: bool = False
     second_levels: tuple[bool, bool] = (False, False)  # of NVFP4
     epilogue: bool = False  # more work may be fused after it
+    gated: bool = False  # it has two weights, whose results the epilogue joins
+    result_span: int = 0  # the epilogue quantises the result in blocks of this many columns
 
     @staticmethod
     def of(call: Call[torch.Tensor], gemm: Gemm, memory: Memory) -> "Request":
@@ -51,6 +53,15 @@ class Request:
     @property
     def cut(self) -> str | None:
         return self.gemm.groups.cut if self.gemm.groups else None
+
+    @property
+    def is_layer(self) -> bool:
+        """Whether the kernel ends in an epilogue that needs whole tiles of whole sums."""
+        return self.gated or bool(self.result_span)
+
+    def covers_spans(self, n: int) -> bool:
+        """Whether a tile so wide holds whole blocks of the result. MX scales come in pairs."""
+        return not self.result_span or n % max(self.result_span, 64) == 0
 
     @property
     def prologue_rows(self) -> int:

@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol
 import torch
 
 from torch_fp8_ascend.backends.request import FusedWork, Request
-from torch_fp8_ascend.kernels.config import GemmConfig, Multiply, RowConfig, Tile
+from torch_fp8_ascend.kernels.config import GemmConfig, Multiply, RoutingConfig, RowConfig, Tile
 from torch_fp8_ascend.kernels.launch import Launch, Replay
 from torch_fp8_ascend.scaling.describe import Gemm
 from torch_fp8_ascend.scaling.inputs import Inputs
@@ -90,7 +90,7 @@ class Target:
 
         return divide
 
-    def options(self, config: GemmConfig | RowConfig) -> dict[str, Any]:
+    def options(self, config: GemmConfig | RowConfig | RoutingConfig) -> dict[str, Any]:
         """For the chip's compiler, at an eager launch."""
         return {}
 

@@ -20,6 +20,7 @@ _VERSION = 1  # of the file
 _JOBS = 4
 # Every seventh kind of random call meets most recipes and forms. `huge` would take 10 GB.
 _STRESS_PARTS = [*(f"random:{x}" for x in range(0, 128, 7)), "repeats:0", "threads:0", "leaks:0"]
+_STRESS_PARTS += ["experts:3", "experts:8"]  # 128-block weights, with FP8 inputs and without
 _STRESS_COUNTS = {"calls": 1280, "leak_calls": 10_000, "rounds": 20}
 
 

@@ -77,3 +77,25 @@ class RowConfig:
 
     def __str__(self) -> str:
         return f"{self.rows}x{self.k}"
+
+
+@dataclass(frozen=True)
+class RoutingConfig:
+    """How the kernels that move tokens to their experts and back share out the work."""
+
+    lanes: int  # one for each expert, up to a power of two
+    chunk: int  # the ids that are compared with every lane at once
+    k: int
+    max_programs: int
+    counted: bool  # a launch of its own counts the ids, which each program would do otherwise
+
+
+@dataclass(frozen=True)
+class ExpertsConfig:
+    routing: RoutingConfig
+    gated: GemmConfig
+    between: RowConfig | None  # converts the gated GEMM's result, where its epilogue cannot
+    down: GemmConfig
+
+    def __str__(self) -> str:
+        return f"{self.gated.tile} and {self.down.tile}"

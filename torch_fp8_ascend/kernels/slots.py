@@ -9,6 +9,10 @@ from typing import Any
 MAIN_LOOP: Any = None
 # gemm/epilogues.py: takes the scaled accumulators, and writes the outputs.
 EPILOGUE: Any = None
+# gemm/gating.py: the steps of a gated epilogue. STORE is an epilogue itself.
+ROUND: Any = None
+ACTIVATION: Any = None
+STORE: Any = None
 # gemm/operands.py: load a block of an operand, and find a group's matrix in it.
 LOAD_A: Any = None
 LOAD_B: Any = None

@@ -44,6 +44,7 @@ class Experts(Fp8Module):
         self._add_weight(
             "w2", "w2_input_scale", (num_experts, hidden_size, intermediate_size), device
         )
+        self._lay_out()
 
     def extra_repr(self) -> str:
         return (

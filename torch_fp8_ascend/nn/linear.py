@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch.nn.functional import ScalingType
 
-from torch_fp8_ascend import backends
 from torch_fp8_ascend.nn.module import Device, Fp8Module
 from torch_fp8_ascend.nn.scheme import FORMAT_KEY
 from torch_fp8_ascend.ops.linear import linear
@@ -73,16 +72,3 @@ class Linear(Fp8Module):
                 state_dict[prefix + "input_scale"] = static.view(-1, 1)
             state_dict[prefix + FORMAT_KEY] = self._scheme().to_record()
         super()._load_from_state_dict(state_dict, prefix, *args)
-
-    def _lay_out(self) -> None:
-        """A chip's MX routine reads the weight as (K, N), and all else reads it as (N, K)."""
-        weight = self.weight
-        if self.recipe != "1x32" or self.activations == "weight_only" or self.in_features % 64:
-            return
-        target = weight.device.type in backends.by_device_type() and backends.target_for(
-            weight.device
-        )
-        raw = weight.view(torch.uint8)
-        laid = raw.t().contiguous().t() if target and target.scaled_dot else raw.contiguous()
-        if laid.stride() != raw.stride():
-            weight.data = laid.view(weight.dtype)  # in place, so that tied layers stay tied

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch.nn.functional import ScalingType
 
+from torch_fp8_ascend import backends
 from torch_fp8_ascend.nn.scheme import FORMAT_KEY, Scheme
 from torch_fp8_ascend.ops.quantize import quantize
 from torch_fp8_ascend.reference import quantize as reference
 from torch_fp8_ascend.scaling.errors import ScaledMMError
+from torch_fp8_ascend.scaling.formats import FP8_DTYPES
 from torch_fp8_ascend.scaling.quantization import recipe_name, scale_shape
 from torch_fp8_ascend.scaling.recipes import Recipe
 
@@ -50,7 +52,17 @@ class Fp8Module(torch.nn.Module):
         return Scheme(self.recipe, self.activations)
 
     def _lay_out(self) -> None:
-        """Gives the weights the strides that their device reads best, after each change."""
+        """A chip's MX routine reads a weight as (K, N), and all else reads it as (N, K)."""
+        if self.recipe != "1x32" or self.activations == "weight_only":
+            return
+        for weight in self._stored().values():
+            if weight.dtype not in FP8_DTYPES or weight.shape[-1] % 64:
+                continue
+            device, raw = weight.device, weight.view(torch.uint8)
+            target = device.type in backends.by_device_type() and backends.target_for(device)
+            laid = raw.mT.contiguous().mT if target and target.scaled_dot else raw.contiguous()
+            if laid.stride() != raw.stride():
+                weight.data = laid.view(weight.dtype)  # in place, so that tied layers stay tied
 
     def _stored(self) -> dict[str, torch.Tensor]:
         return dict(self.named_buffers(recurse=False, remove_duplicate=False))

@@ -8,8 +8,8 @@ from torch.nn.functional import ScalingType
 from torch_fp8_ascend import backends
 from torch_fp8_ascend.ops.library import define
 from torch_fp8_ascend.reference import experts as reference
-from torch_fp8_ascend.reference.experts import Projection
-from torch_fp8_ascend.runtime import record
+from torch_fp8_ascend.runtime import experts
+from torch_fp8_ascend.runtime.experts import Arguments
 from torch_fp8_ascend.scaling.layers import read_mixture
 from torch_fp8_ascend.scaling.quantization import recipe_name
 
@@ -67,15 +67,8 @@ class _StraightThrough(torch.autograd.Function):
         return of_x, None, None, None, None, of_weights, *[None] * 6
 
 
-def _projections(args: tuple[Any, ...]) -> tuple[Projection, Projection]:
-    return Projection(args[1], args[2], args[10]), Projection(args[3], args[4], args[11])
-
-
 def _forward(*args: Any) -> torch.Tensor:
-    mixture = read_mixture(*args)
-    backends.require_target(args[0].device)
-    record.note("fp8_ascend.fused_experts", mixture.recipe.value, "torch", "plain torch ops")
-    return reference.experts(mixture, args[0], *_projections(args), *args[5:7])
+    return experts.fused_experts(backends.require_target(args[0].device), Arguments(*args))
 
 
 def _fake_forward(*args: Any) -> torch.Tensor:
@@ -84,7 +77,7 @@ def _fake_forward(*args: Any) -> torch.Tensor:
 
 
 def _backward(grad: torch.Tensor, *args: Any) -> Pair:
-    return reference.gradients(read_mixture(*args), grad, args[0], *_projections(args), *args[5:7])
+    return reference.gradients(read_mixture(*args), grad, *Arguments(*args).for_reference)
 
 
 def _fake_backward(grad: torch.Tensor, *args: Any) -> Pair:

@@ -117,5 +117,4 @@ def _rounded(mixture: Mixture, rows: torch.Tensor, static: torch.Tensor | None) 
     if static is None:
         return reference.dequantize(*reference.quantize(rows, recipe, _E4M3), recipe)
     scale = static.reshape(1, 1)
-    scale = reference.rounded_up_to_e8m0(scale)[0] if recipe is Recipe.BLOCK_1X32 else scale
     return codecs.decode(reference.cast(rows, scale, _E4M3), _E4M3) * scale

@@ -54,19 +54,26 @@ class Conversion(selector.Work):
         return self.op in ("dequantize", "cast")
 
     def paths(self, chosen: Settings) -> Iterable[Path]:
-        def plan(level: Target) -> RowConfig:
-            if self.recipe.span:
-                return plan_blocks(level, self.k, self.recipe)
-            scans = self.recipe is Recipe.TENSORWISE and not self.reads_scale
-            return plan_rows(level, self.k, tensorwise=scans)
+        return row_paths(self.target, self.plan, chosen)
 
-        return row_paths(self.target, plan, chosen)
+    def plan(self, level: Target) -> RowConfig:
+        if self.recipe.span:
+            return plan_blocks(level, self.k, self.recipe)
+        scans = self.recipe is Recipe.TENSORWISE and not self.reads_scale
+        return plan_rows(level, self.k, tensorwise=scans)
 
     def run(self, rows: torch.Tensor, tensors: Sequence[torch.Tensor], path: Path) -> list[Launch]:
         if path.config is None:
             for out, result in zip(tensors, self._in_torch(rows, *tensors[:2]), strict=False):
                 as_bytes(out).copy_(as_bytes(result).reshape(out.shape))
             return []
+        launches = self.launches(path.config, rows, *tensors)
+        launch_all(self.target, path.config, rows.device, launches)
+        return launches
+
+    def launches(
+        self, config: RowConfig, rows: torch.Tensor, *tensors: torch.Tensor
+    ) -> list[Launch]:
         # These import Triton.
         from torch_fp8_ascend.kernels.quantize import blocks, transposed
         from torch_fp8_ascend.kernels.quantize import rows as row_kernels
@@ -79,9 +86,7 @@ class Conversion(selector.Work):
         elif self.op == "quantize_with_transpose":
             build = transposed.transposing_launches
         divide = self.target.division("scale" if self.reads_scale else "amax")
-        launches = build(row_kernels.RowBuilder(path.config, self.recipe, rows, divide), *tensors)
-        launch_all(self.target, path, rows.device, launches)
-        return launches
+        return build(row_kernels.RowBuilder(config, self.recipe, rows, divide), *tensors)
 
     def _in_torch(
         self, rows: torch.Tensor, out: torch.Tensor, scale: torch.Tensor

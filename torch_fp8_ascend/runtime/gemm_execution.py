@@ -64,7 +64,7 @@ def run(
             grid, block = (target.vector.programs, 1, 1), target.vector.block
             sizes = {"groups": len(ends), "N": gemm.n, "size": result.numel(), "BLOCK": block}
             launch = Launch(zero_tail_kernel, grid, out=result, ends=inputs.offs, **sizes)
-            launch_all(target, path, result.device, [launch])
+            launch_all(target, path.config, result.device, [launch])
         if result.dtype != gemm.out_dtype:
             result = torch.ops.fp8_ascend.cast.default(result, result.new_ones(1), gemm.out_dtype)
         return result, []
@@ -74,7 +74,7 @@ def run(
     if out is None:
         out = inputs.a.data.new_empty(gemm.out_shape, dtype=gemm.out_dtype)
     launches = target.builder(gemm, path.config).launches(inputs, out)
-    launch_all(target, path, out.device, launches)
+    launch_all(target, path.config, out.device, launches)
     return out, launches
 
 

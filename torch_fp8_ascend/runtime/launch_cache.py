@@ -29,11 +29,11 @@ class Entry(NamedTuple):
 entries: dict[Hashable, Entry] = {}
 
 
-def launch_all(target: Target, path: Path, device: torch.device, launches: list[Launch]) -> None:
+def launch_all(target: Target, config: Any, device: torch.device, launches: list[Launch]) -> None:
     """Triton launches on the current device, whichever one its arguments are on."""
     with torch.accelerator.device_index(device.index):
         for launch in launches:
-            launch.run(target.options(path.config))
+            launch.run(target.options(config))
 
 
 class Signature:

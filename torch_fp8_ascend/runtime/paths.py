@@ -9,7 +9,7 @@ import torch
 from torch_fp8_ascend.backends.planner import plan_gemm
 from torch_fp8_ascend.backends.request import Request
 from torch_fp8_ascend.backends.target import Target
-from torch_fp8_ascend.kernels.config import GemmConfig, RowConfig
+from torch_fp8_ascend.kernels.config import ExpertsConfig, GemmConfig, RowConfig
 from torch_fp8_ascend.runtime import tuning
 from torch_fp8_ascend.runtime.settings import FORCED, Settings
 
@@ -20,7 +20,7 @@ _PUBLIC_WORDS = {"dot_scaled": "dot_scaled", "fp8": "fp8", "upcast": "widened", 
 @dataclass(frozen=True)
 class Path:
     kind: Literal["triton", "vendor", "torch", "eager op", "unfused"]
-    config: Any = None  # a GemmConfig or a RowConfig, for a kernel of ours
+    config: Any = None  # from kernels/config.py, for a kernel of ours
     reason: str = field(default="", compare=False, repr=False)
     cause: str = field(default="", compare=False, repr=False)  # why the first path did not serve
 
@@ -33,6 +33,8 @@ class Path:
             return f"{word} {tile}, {tile.num_stages} stages, {len(tile.cost)} a core{tile.suffix}"
         if isinstance(config, RowConfig):
             return f"{'bytes' if config.emulated else 'fp8'} {config}"
+        if isinstance(config, ExpertsConfig):
+            return f"{_PUBLIC_WORDS[config.down.multiply]} {config}"
         return self.kind
 
 

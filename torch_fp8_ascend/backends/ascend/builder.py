@@ -29,7 +29,9 @@ class AscendBuilder(GemmBuilder):
         # The hint is for a block that goes from memory straight to L1.
         if parts["DOT"] is fp8_dot and parts["LOAD_A"] is parts["LOAD_B"] is load_k_major:
             parts["DOT"] = dots.hinted_dot
-        if config.multiply == "fp8" and self.gemm.span == 32:
+        elif self.gemm.a.dtype.itemsize == 2 and config.a_k_major and self.gemm.groups:
+            parts["DOT"] = dots.hinted_weight_only_dot
+        if config.multiply == "fp8" and self.gemm.a.recipe.span == 32:
             parts["RESCALE"] = by_e8m0_lean
         return parts | ({"MX_DOT": dots.mx_dot_in_ub} if isinstance(config.tile, UbSumTile) else {})
 

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from torch_fp8_ascend.kernels.assembly import Function
+from torch_fp8_ascend.kernels.gemm.dots import upcast
 from torch_fp8_ascend.kernels.slots import PAD_HINT
 
 
@@ -15,6 +16,13 @@ def hinted_dot(acc: tl.tensor, x: tl.tensor, w: tl.tensor) -> tl.tensor:
     PAD_HINT(x)
     PAD_HINT(w)
     return tl.dot(x, tl.trans(w), acc)
+
+
+@triton.jit
+def hinted_weight_only_dot(acc: tl.tensor, x: tl.tensor, w: tl.tensor) -> tl.tensor:
+    PAD_HINT(x)
+    left, right = upcast(x, w)
+    return tl.dot(left, tl.trans(right), acc)
 
 
 @triton.jit

@@ -11,7 +11,7 @@ from torch_fp8_ascend.backends.ascend import cann, costs, tiles_910b, tiles_950
 from torch_fp8_ascend.backends.ascend.forms import BufferedTile, UbSumTile
 from torch_fp8_ascend.backends.request import FusedWork, Request
 from torch_fp8_ascend.backends.target import Target, VectorUnit
-from torch_fp8_ascend.kernels.config import GemmConfig, RowConfig, Tile
+from torch_fp8_ascend.kernels.config import GemmConfig, RoutingConfig, RowConfig, Tile
 from torch_fp8_ascend.scaling.describe import Gemm
 
 # Ascend keeps the temporaries of these in registers. Others, such as sin, pow and random numbers,
@@ -56,14 +56,14 @@ class Ascend(Target):
             gemm, config
         )
 
-    def options(self, config: GemmConfig | RowConfig) -> dict[str, Any]:
+    def options(self, config: GemmConfig | RowConfig | RoutingConfig) -> dict[str, Any]:
         return {"num_stages": 2, **_options_for(config)}
 
     def template_options(self, config: GemmConfig | RowConfig, k: int | None) -> dict[str, Any]:
         return super().template_options(config, k) | {"npu_compile_options": _options_for(config)}
 
 
-def _options_for(config: GemmConfig | RowConfig) -> dict[str, object]:
+def _options_for(config: GemmConfig | RowConfig | RoutingConfig) -> dict[str, object]:
     is_buffered = isinstance(config, GemmConfig) and isinstance(config.tile, BufferedTile)
     return known_options(**_OPTIONS, **(_BUFFERED if is_buffered else {}))
 

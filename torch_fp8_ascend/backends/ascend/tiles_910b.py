@@ -14,6 +14,8 @@ EPILOGUE_BYTES = 18
 
 
 def tiles(request: Request, multiply: Multiply) -> list[Tile]:
+    if request.is_layer:
+        return _layer_tiles(request, multiply)
     gemm, span, encodes = request.gemm, request.gemm.span, request.gemm.out_dtype.itemsize == 1
     shapes = [(m, n) for m, n in _SHAPES if m == DECODE_ROWS or not request.prologue_rows]
     if request.epilogue or span or encodes:
@@ -30,3 +32,11 @@ def tiles(request: Request, multiply: Multiply) -> list[Tile]:
     packed = [Tile(m, n, k, tile_cost(gemm, multiply, m, n), epilogue_room=room) for m, n in shapes]
     wide = _UNPACKED_SHAPES[gemm.out_dtype.itemsize]
     return [*unpacked_tiles(request, *wide, exact=packed[-1], pass_rows=16), *packed]
+
+
+def _layer_tiles(request: Request, multiply: Multiply) -> list[Tile]:
+    gemm = request.gemm
+    shapes = [(16, 32), (16, 64), (64, 32), (64, 64), (128, 32), (128, 64)]
+    if gemm.b.recipe in (Recipe.BLOCK_1X128, Recipe.BLOCK_1X32):  # gathered scales fill UB
+        shapes = shapes[:2]
+    return [Tile(m, n, gemm.step or 128, tile_cost(gemm, multiply, m, n)) for m, n in shapes]

@@ -24,6 +24,8 @@ _LARGEST = Tile(128, 256, 512, cost=(), balanced=True)  # `tiles` fills in every
 def tiles(request: Request, multiply: Multiply) -> list[Tile]:
     if multiply == "emulated":
         return tiles_910b.tiles(request, multiply)
+    if request.is_layer:
+        return _layer_tiles(request, multiply)
     gemm, offered = request.gemm, _other_forms(request, multiply) + _plain_tiles(request, multiply)
     offered = [replace(x, cost=tile_cost(gemm, multiply, x.m, x.n)) for x in offered]
     if multiply == "fp8" and gemm.span != 32:  # the cube takes these as they are, twice as fast
@@ -33,11 +35,24 @@ def tiles(request: Request, multiply: Multiply) -> list[Tile]:
     return [*unpacked_tiles(request, *wide, exact=exact, pass_rows=32), *offered]
 
 
+def _layer_tiles(request: Request, multiply: Multiply) -> list[Tile]:
+    gemm, upcast = request.gemm, multiply == "upcast"
+    shapes = [(16, 64), (16, 128), (64, 64), (64, 128), (128, 128)]
+    if request.prologue_rows:
+        shapes = shapes[:2]
+    elif gemm.span == 32 and multiply != "dot_scaled":
+        shapes = shapes[:4]
+    form, k = Tile, gemm.step or (128 if upcast else 512)
+    if multiply == "dot_scaled":
+        form, k = UbSumTile, 512
+    return [form(m, n, k, tile_cost(gemm, multiply, m, n)) for m, n in shapes]
+
+
 def _other_forms(request: Request, multiply: Multiply) -> list[Tile]:
     gemm, memory = request.gemm, request.memory
-    if gemm.groups or request.prologue_rows:
+    if (gemm.groups and request.cut != "m") or request.prologue_rows:
         return []
-    may_fill_ub = gemm.out_dtype.itemsize == 2 and not request.epilogue
+    may_fill_ub = gemm.out_dtype.itemsize == 2 and not (request.epilogue or gemm.groups)
     if multiply == "dot_scaled" and memory.a_k_major and not memory.b_k_major:
         held = _RESULT_BYTES + _ACCUMULATOR_BYTES
         summed: list[Tile] = [

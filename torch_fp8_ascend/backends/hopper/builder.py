@@ -1,6 +1,5 @@
 """Puts Hopper's parts into a GEMM, in place of the portable ones."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -56,9 +55,6 @@ class HopperBuilder(GemmBuilder):
     def launches(
         self, inputs: Inputs, out: torch.Tensor, fusion: Fusion | None = None
     ) -> list[Launch]:
-        if fusion:  # its epilogue takes a pointer, and whole tiles
-            self.tile = replace(self.tile, tma_store=False, flatten=False)
-            self.config = replace(self.config, tail=None, tail_tiles=0)
         launches = super().launches(inputs, out, fusion)
         launches[0].arguments["launch_pdl"] = self.config.pdl
         return launches
@@ -67,8 +63,7 @@ class HopperBuilder(GemmBuilder):
         given, tile = super().arguments(inputs, out, fusion), self.tile
         arguments = given | ({} if self.gemm.groups else dict.fromkeys(("tail_a", "tail_b")))
         for name, block in self._descriptor_blocks().items():
-            if (data := given[name.removeprefix("tail_")]) is not None:
-                arguments[name] = tma.descriptor(data, block)
+            arguments[name] = tma.descriptor(given[name.removeprefix("tail_")], block)
         for side, tensors in (("a", inputs.a), ("b", inputs.b)) if tile.tma_load else ():
             arguments[f"stride_{side}"] = 0
             if tensors.data.dim() == 3:
@@ -94,7 +89,7 @@ class HopperBuilder(GemmBuilder):
     def _descriptor_blocks(self) -> dict[str, tuple[int, int]]:
         tile, tail = self.tile, self.config.tail
         k = PROMOTE_EVERY if tile.loop == "deferred" else tile.k
-        blocks = {"a": (self._rows_at_a_time(), k), "b": (tile.n, k), "b2": (tile.n, k)}
+        blocks = {"a": (self._rows_at_a_time(), k), "b": (tile.n, k)}
         tails = {"tail_a": (tile.m, tail.k), "tail_b": (tail.n, tail.k)} if tail else {}
         return blocks | tails if tile.tma_load else {}
 

@@ -8,7 +8,7 @@ from torch_fp8_ascend.backends.hopper import launcher
 from torch_fp8_ascend.backends.hopper.tiles import HopperConfig, HopperTile, promotes, tiles
 from torch_fp8_ascend.backends.request import DECODE_ROWS, FusedWork, Request
 from torch_fp8_ascend.backends.target import Divisor, Target, VectorUnit
-from torch_fp8_ascend.kernels.config import RowConfig
+from torch_fp8_ascend.kernels.config import RoutingConfig, RowConfig
 from torch_fp8_ascend.kernels.launch import Launch
 from torch_fp8_ascend.scaling.describe import Gemm
 
@@ -75,6 +75,8 @@ class Hopper(Target):
         return BY_DIVISOR[divisor]
 
     def options(self, config: Any) -> dict[str, Any]:
+        if isinstance(config, RoutingConfig):
+            return {"num_stages": 2, "num_warps": 4}
         if isinstance(config, RowConfig):
             # A row held whole needs its registers; a loop needs threads to keep loads in flight.
             per_warp = 2048 if config.whole_row and not config.tensorwise else 512

@@ -102,6 +102,12 @@ _EMULATING = (_tile(16, 64, 256, (1.0, 1.5, 2.1), 3, swap=True), *_UPCASTING[1:]
 _ONE_ROW_PROLOGUE = (_short(16, 64, 512, (1.0,), 4), _short(16, 128, 256, (1.4,), 4, num_warps=8))
 _PROLOGUE = (_short(16, 64, 128, (1.0, 1.5), 3),)
 
+# For a gated or quantising GEMM, whose loops are the portable ones. These costs are not measured.
+_LAYER = (
+    _tile(16, 128, 128, (2.0, 3.0), 3, tma_load=False),
+    _tile(64, 128, 128, (5.0,), 3, num_warps=8, tma_load=False),
+)
+
 
 def promotes(request: Request, multiply: Multiply) -> bool:
     gemm = request.gemm
@@ -115,6 +121,8 @@ def tiles(request: Request, multiply: Multiply) -> tuple[HopperTile, ...]:
     suits_tma = suits_tma and request.cut != "k" and gemm.a.dtype != FP4
     if multiply == "dot_scaled":
         return _IRREGULAR
+    if request.is_layer:
+        return tuple(replace(x, k=gemm.step or x.k) for x in _LAYER[: 2 - memory.a_computed])
     if request.prologue_rows:
         is_long = request.prologue_rows == 1 and suits_tma and not gemm.span
         return _ONE_ROW_PROLOGUE if is_long else _PROLOGUE

@@ -14,7 +14,7 @@ import torch
 
 from torch_fp8_ascend.diagnostics.devices import open_device
 from torch_fp8_ascend.diagnostics.processes import Child, ChildEnded
-from torch_fp8_ascend.diagnostics.stress import huge, ragged, random_calls, sustained
+from torch_fp8_ascend.diagnostics.stress import experts, huge, ragged, random_calls, sustained
 from torch_fp8_ascend.diagnostics.stress.common import Counts, Part, Run
 from torch_fp8_ascend.runtime.failures import summarise
 from torch_fp8_ascend.testing.formats import WrongResult
@@ -26,6 +26,7 @@ CHECKS: dict[str, Callable[[Counts], list[Part]]] = {
     "leaks": sustained.leak_parts,
     "threads": sustained.thread_parts,
     "repeats": sustained.repeat_parts,
+    "experts": experts.parts,
     "random": random_calls.parts,
 }
 

@@ -19,11 +19,13 @@ def compute_tile(
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
     LIMIT: tl.constexpr, LONG_OFFSETS: tl.constexpr,
     is_summed: tl.tensor = None, has_bias: tl.tensor = None, poison: tl.tensor = None,
+    shift: tl.tensor = 0,
 ) -> None:
     """The tile at (m0, n0), which ends at M and N at the latest.
 
-    A second weight, `b2`, lies as `b` does and gives a second accumulator. A scheduler can take
-    the scales or the bias from one tile, or make the tile NaN with `poison`.
+    A second weight, `b2`, lies as `b` does and gives a second accumulator, from the rows `shift`
+    further on. A scheduler can take the scales or the bias from one tile, or make the tile NaN
+    with `poison`.
     """
     if LONG_OFFSETS:
         stride_a, stride_b = tl.cast(stride_a, tl.int64), tl.cast(stride_b, tl.int64)
@@ -37,19 +39,21 @@ def compute_tile(
     first = MAIN_LOOP(a, b, stride_a, stride_b, m0, n0, M, N, k_start, k_stop,
                       blocks_a, row_stride_a, k_stride_a, blocks_b, row_stride_b, k_stride_b,
                       BLOCK_M=BLOCK_M, BLOCK_N=BLOCK_N, BLOCK_K=BLOCK_K, STAGES=STAGES)
+    second = None
+    if b2 is not None:
+        # One loop over both weights would overflow a 950's UB, and make each of a 910B's two
+        # vector cores decode all of them.
+        second = MAIN_LOOP(a, b2, stride_a, stride_b, m0, n0 + shift, M, N + shift, k_start, k_stop,
+                           blocks_a, row_stride_a, k_stride_a, blocks_b2, row_stride_b, k_stride_b,
+                           BLOCK_M=BLOCK_M, BLOCK_N=BLOCK_N, BLOCK_K=BLOCK_K, STAGES=STAGES)
+        second = apply_scales(second, scale_a, scale_b2, m0, n0 + shift, rows, columns + shift,
+                              BLOCK_M=BLOCK_M, BLOCK_N=BLOCK_N)
+        second = add_bias(second, bias2, n0 + shift, biased + shift)
     first = apply_scales(first, scale_a, scale_b, m0, n0, rows, columns,
                          BLOCK_M=BLOCK_M, BLOCK_N=BLOCK_N)
     if poison is not None:
         first += poison
     first = add_bias(first, bias, n0, biased)
-    second = None
-    if b2 is not None:
-        second = MAIN_LOOP(a, b2, stride_a, stride_b, m0, n0, M, N, k_start, k_stop,
-                           blocks_a, row_stride_a, k_stride_a, blocks_b2, row_stride_b, k_stride_b,
-                           BLOCK_M=BLOCK_M, BLOCK_N=BLOCK_N, BLOCK_K=BLOCK_K, STAGES=STAGES)
-        second = apply_scales(second, scale_a, scale_b2, m0, n0, rows, columns,
-                              BLOCK_M=BLOCK_M, BLOCK_N=BLOCK_N)
-        second = add_bias(second, bias2, n0, biased)
     EPILOGUE(first, second, scale_result, out, out2, stride_out, m0, n0, M, N,
              BLOCK_M=BLOCK_M, BLOCK_N=BLOCK_N, LIMIT=LIMIT)
 

@@ -4,15 +4,15 @@ import torch
 import triton
 import triton.language as tl
 
-from torch_fp8_ascend.kernels.codecs import downcast, e8m0_halves
+from torch_fp8_ascend.kernels.codecs import e8m0_halves
 from torch_fp8_ascend.kernels.launch import Launch
 from torch_fp8_ascend.kernels.quantize.formula import (
     magnitude_bits,
+    quantize_spans,
     scale_for,
     to_fp8,
 )
 from torch_fp8_ascend.kernels.quantize.rows import RowBuilder, load_rows, row_numbers, store_rows
-from torch_fp8_ascend.kernels.slots import MX_SCALE
 from torch_fp8_ascend.scaling.formats import FP8_MAX, as_bytes
 from torch_fp8_ascend.scaling.recipes import Recipe
 from torch_fp8_ascend.scaling.sizes import cdiv
@@ -58,17 +58,9 @@ def quantize_blocks_kernel(
                     part = load_rows(x, m + below, k, M, K, stride)
                     store_rows(out, to_fp8(part, s, out, LIMIT=LIMIT), m + below, k, M, K)
         else:
-            spans = tl.reshape(values, [ROWS * BLOCK_K // SPAN, SPAN])
-            largest = tl.max(magnitude_bits(spans), 1)
-            if RECIPE == "1x32":
-                s, factor = MX_SCALE(largest, LIMIT=LIMIT)
-                data = downcast(spans * factor[:, None], out, LIMIT=LIMIT)
-            else:
-                s = scale_for(largest, LIMIT=LIMIT)
-                data = to_fp8(spans, s[:, None], out, LIMIT=LIMIT)
-            block = k0 // SPAN + tl.arange(0, BLOCK_K // SPAN)
-            store_rows(scale, tl.reshape(s, [ROWS, BLOCK_K // SPAN]), m, block, M, blocks)
-            store_rows(out, tl.reshape(data, [ROWS, BLOCK_K]), m, k, M, K)
+            data, s = quantize_spans(values, out, SPAN=SPAN, LIMIT=LIMIT)
+            store_rows(scale, s, m, k0 // SPAN + tl.arange(0, BLOCK_K // SPAN), M, blocks)
+            store_rows(out, data, m, k, M, K)
 
 
 @triton.jit(do_not_specialize=["tiles", "height"])
