@@ -16,9 +16,9 @@ endif
 unexport PYTHONDONTWRITEBYTECODE
 WORKERS ?= 2
 # The tests run in parallel processes, which threads would only slow.
-test quick test-device test-double ascend-check: export OMP_NUM_THREADS = 1
+test quick test-device test-double test-vllm ascend-check: export OMP_NUM_THREADS = 1
 
-.PHONY: setup demo test quick format lint test-device test-double ascend-check ascend-speed report-bounds npu-double bench
+.PHONY: setup demo test quick format lint test-device test-double test-vllm ascend-check ascend-speed report-bounds npu-double vllm-double bench
 
 setup: $(RIGS)/python
 
@@ -58,15 +58,22 @@ $(RIGS)/cann/.built: $(wildcard tests/npu_double/*.c) tests/npu_double/build_can
 	$(PY) tests/npu_double/build_cann.py $(RIGS)/npu/torch_npu $(@D)
 	touch $@
 
+$(RIGS)/vllm/.installed: tests/npu_double/vllm-requirements.txt | setup
+	rm -rf $(@D)
+	$(INSTALL_RIG) --requirement $<
+	touch $@
+
 npu-double: $(RIGS)/cann/.built
+
+vllm-double: npu-double $(RIGS)/vllm/.installed
 
 demo: setup
 	$(PY) -m torch_fp8_ascend demo
 
 # Two steps run at a time, so that one fills the cores that the other leaves idle.
 test: setup
-	$(MAKE) --jobs=2 --output-sync $(RIGS)/clients npu-double $(RIGS)/ascend/.installed
-	$(MAKE) --jobs=2 --output-sync lint test-device test-double ascend-check ascend-speed
+	$(MAKE) --jobs=2 --output-sync $(RIGS)/clients vllm-double $(RIGS)/ascend/.installed
+	$(MAKE) --jobs=2 --output-sync lint test-device test-double test-vllm ascend-check ascend-speed
 
 quick: setup
 	$(MAKE) --jobs=2 --output-sync npu-double $(RIGS)/ascend/.installed
@@ -100,6 +107,9 @@ test-device: $(RIGS)/clients npu-double $(RIGS)/ascend/.installed
 
 test-double: $(RIGS)/clients npu-double
 	tests/npu_double/run -m pytest -q -n $(WORKERS) --dist worksteal -m 'not host'
+
+test-vllm: $(RIGS)/clients vllm-double
+	$(PY) -m pytest -q -m vllm tests/serving
 
 ascend-check: npu-double $(RIGS)/ascend/.installed
 	$(PY) -m tests.ascend_compile.check

@@ -70,6 +70,12 @@ def autoload() -> None:
         _watch_libraries()
 
 
+def vllm_plugin() -> None:
+    """vLLM calls this in each of its processes."""
+    if os.environ.get("TORCH_FP8_ASCEND") == "1":
+        importlib.import_module("torch_fp8_ascend.integrations.vllm").install()
+
+
 @functools.cache  # both the .pth file and torch's entry point get here
 def _watch_libraries() -> None:
     # transformers' top module is lazy, and a program that only tokenises should not load torch.

@@ -58,6 +58,7 @@ def pytest_collection_modifyitems(config, items):
         DEVICE
     ]
     unmet += [] if ON_DOUBLE else ["double"]
+    unmet += [] if config.option.markexpr == "vllm" else ["vllm"]
     other_rig = [item for item in items if any(map(item.get_closest_marker, unmet))]
     config.hook.pytest_deselected(items=other_rig)
     items[:] = [item for item in items if item not in other_rig]

@@ -8,13 +8,20 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 DOUBLE = ROOT / "tests" / "npu_double" / "run"
+VLLM = DOUBLE.with_name("run-vllm")
 SET_BY_THE_SUITE = ("TRITON_INTERPRET", "TORCH_FP8_ASCEND_BACKEND")
 
 
+def environment(**variables):
+    inherited = {k: v for k, v in os.environ.items() if k not in SET_BY_THE_SUITE}
+    return (
+        inherited | {"NPU_DOUBLE_CORES": "2"} | variables
+    )  # a self-check has more tiles than cores
+
+
 def run(*command, cwd=None, **variables):
-    environment = {k: v for k, v in os.environ.items() if k not in SET_BY_THE_SUITE}
-    environment |= {"NPU_DOUBLE_CORES": "2"} | variables  # a self-check has more tiles than cores
-    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    chosen = environment(**variables)
+    return subprocess.run(command, cwd=cwd, env=chosen, capture_output=True, text=True)
 
 
 def output_of(script, folder, on_double=True, **variables):

@@ -31,6 +31,11 @@ def facts(device_type: str) -> dict[str, str | None]:
         "device": device_type,
         "python": f"{platform.python_version()} on {platform.machine()}",
         **{name: environment.installed(name) for name in _PACKAGES},
+        **{
+            name: f"{found} (tried on {tried})"
+            for name, tried in environment.tried_versions.items()
+            if (found := environment.installed(name))
+        },
         **settings,
     }
 

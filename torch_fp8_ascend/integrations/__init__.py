@@ -3,9 +3,12 @@
 import importlib
 import importlib.util
 
+from torch_fp8_ascend.integrations import vllm
+from torch_fp8_ascend.runtime.environment import tried_versions
 from torch_fp8_ascend.scaling.errors import one_of
 
 _LIBRARIES = ("transformers", "torchao")
+tried_versions.update(vllm.TRIED)
 
 
 def integrate(name: str) -> None:

@@ -19,6 +19,9 @@ _COMPILER_SETTINGS = (
     "TRITON_NPU_COMPILER_PATH",
 )
 
+# By the name of a library, the version that our integration with it was tried on.
+tried_versions: dict[str, str] = {}
+
 
 def chip(device: torch.device) -> str:
     if device.type == "cpu":

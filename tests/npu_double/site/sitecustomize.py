@@ -22,5 +22,7 @@ for watched, part in {
     "npu_double.aten": "npu_double.collectives",
     "triton": "npu_double.kernels",
     "torch_npu._inductor": "npu_double.inductor",
+    "torchvision.extension": "vllm_double.vision",
+    "vllm": "vllm_double.host",
 }.items():
     after_import(watched, functools.partial(importlib.import_module, part))

@@ -10,7 +10,14 @@ from torch.utils._pytree import tree_map_only
 from npu_double import graphs
 from npu_double.aten import on_host
 
-OPS = ("allreduce_", "broadcast_", "scatter_", "_allgather_base_", "_reduce_scatter_base_")
+OPS = (
+    "allreduce_",
+    "broadcast_",
+    "scatter_",
+    "allgather_",
+    "_allgather_base_",
+    "_reduce_scatter_base_",
+)
 
 
 def run_on_gloo(op, *args):

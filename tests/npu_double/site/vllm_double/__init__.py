@@ -1,0 +1,1 @@
+"""What vllm-ascend needs of CANN, beyond the NPU double. Nothing here touches FP8."""
