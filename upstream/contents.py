@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import pruning
+
 ROOT = Path(__file__).resolve().parents[1]
 OURS = ROOT / "torch_fp8_ascend"
 STARTUP = ROOT / "_torch_fp8_ascend_startup.py"
@@ -14,13 +16,27 @@ TESTS = ROOT / "tests"
 OVERLAY = ROOT / "upstream" / "overlay"
 
 NAME = "_scaled_fp8"
-# The change that brings each part of the package. Any other part comes with the last.
 LAST_CHANGE = 3
+# The change that brings each part of the package. A part that is not listed is not contributed.
 _CHANGES = {
     **dict.fromkeys(("scaling", "reference", "kernels", "backends"), 1),
     **dict.fromkeys(("testing", "runtime", "ops", "lowerings", "patches.py", "_startup.py"), 2),
+    **dict.fromkeys(("switch.py", "cli", "diagnostics", "__init__.py", "__main__.py"), LAST_CHANGE),
 }
-_LEFT_OUT = OURS / "backends" / "hopper"
+# Hopper, and the commands that need tqdm or `nn`, with the modules that do their work.
+_LEFT_OUT = (
+    "backends/hopper",
+    *(f"cli/{name}.py" for name in ("report", "stress", "tune")),
+    *(f"diagnostics/{name}" for name in ("benchmark", "stress")),
+    *(f"diagnostics/{name}.py" for name in ("model_shapes", "timing", "tuner")),
+)
+# These also serve the parts that are left out, so they are cut to what the rest uses.
+_SHARED = (Path("patches.py"), Path("_startup.py"))
+# How a test uses what is left out without importing it.
+_UNWANTED_IN_TESTS = re.compile(
+    r"\bfp8\.(nn|integrate)\b|main\(\['(report|stress|tune)'"
+    r"|\b(from|import) (accelerate|compressed_tensors|peft|safetensors|transformers|vllm)"
+)
 _TESTED = ("backends", "ops", "lowerings", "runtime")
 
 # In this order. No op, setting or cache keeps its name, so both copies can share a process.
@@ -64,26 +80,34 @@ def _enable_scaled_fp8_if_needed():
 )
 
 
+@functools.cache
 def package_files() -> dict[Path, str]:
     """By their paths within the new package."""
     files = {
         path.relative_to(OURS): _renamed(path) for path in _sources(OURS) if _is_contributed(path)
     }
-    return files | {Path("_startup.py"): _renamed(STARTUP), Path("__init__.py"): _public_names()}
+    files |= {Path("_startup.py"): _renamed(STARTUP), Path("__init__.py"): _public_names()}
+    for shared in _SHARED:
+        rest = "".join(text for path, text in (files | test_files()).items() if path != shared)
+        owner = rf"\b{shared.stem}(?:\.(\w+)| import (\([^)]*|.*))"
+        used = re.findall(r"\w+", " ".join(map("".join, re.findall(owner, rest))))
+        files[shared] = pruning.without_unused(files[shared], used)
+    return files
 
 
 def change_of(package_file: Path) -> int:
-    return _CHANGES.get(package_file.parts[0], LAST_CHANGE)
+    return _CHANGES[package_file.parts[0]]
 
 
+@functools.cache
 def test_files() -> dict[Path, str]:
     """By their paths within the new test folder. Helpers come with the tests that import them."""
-    chosen = _with_imports([TESTS / "conftest.py"])
-    for path in (path for folder in _TESTED for path in _sources(TESTS / folder)):
-        needed = _with_imports([path])
-        if all(map(_is_contributed, needed)):
-            chosen |= needed
-    files = {_test_path(path): _renamed(path) for path in chosen if TESTS in path.parents}
+    found = (path for folder in _TESTED for path in _sources(TESTS / folder))
+    wanted = [x for x in found if x.name == "conftest.py" or "def test_" in _test_text(x)]
+    chosen = _with_imports([TESTS / "conftest.py", *wanted])
+    files = {
+        _test_path(path): _rename(_test_text(path)) for path in chosen if TESTS in path.parents
+    }
     return files | {
         Path(f"test{NAME}.py"): _renamed(OVERLAY / "run_suite.py"),
         Path("tests/processes.py"): _renamed(OVERLAY / "processes.py"),
@@ -96,13 +120,31 @@ def _sources(folder: Path) -> list[Path]:
 
 
 def _is_contributed(path: Path) -> bool:
-    folders = [OURS, *(TESTS / name for name in _TESTED)]
-    is_within = path.parent == TESTS or any(folder in path.parents for folder in folders)
-    return path == STARTUP or (is_within and _LEFT_OUT not in path.parents)
+    if OURS in path.parents:
+        is_left_out = any(path.is_relative_to(OURS / part) for part in _LEFT_OUT)
+        return path.relative_to(OURS).parts[0] in _CHANGES and not is_left_out
+    is_tested = any(TESTS / name in path.parents for name in _TESTED)
+    return path == STARTUP or path.parent == TESTS or is_tested
+
+
+def _needs_what_is_left_out(node: ast.AST) -> bool:
+    return not all(map(_is_contributed, _imports(node)))
+
+
+@functools.cache
+def _test_text(path: Path) -> str:
+    """Without the tests of what is left out."""
+    return pruning.without_uses(
+        path.read_text(encoding="utf-8"),
+        lambda x: _needs_what_is_left_out(x) or bool(_UNWANTED_IN_TESTS.search(ast.unparse(x))),
+    )
 
 
 def _renamed(path: Path) -> str:
-    text = path.read_text(encoding="utf-8")
+    return _rename(path.read_text(encoding="utf-8"))
+
+
+def _rename(text: str) -> str:
     for ours, theirs in _RENAMES.items():
         text = text.replace(ours, theirs)
     return re.sub(r"\b(tests(?:\.\w+)*\.)test_(\w+)", r"\1\2_test", text)
@@ -117,9 +159,10 @@ def _public_names() -> str:
     """Our `__init__.py` without its side effects: torch_npu decides when to enable the ops."""
     lines = ['"""FP8 scaled GEMM: Triton kernels, aten overrides and Inductor lowerings."""', ""]
     names = []
-    for node in ast.parse(_renamed(OURS / "__init__.py")).body:
-        if isinstance(node, ast.ImportFrom) and f"{NAME}." in f"{node.module}":
-            lines.append(ast.unparse(node))
+    for node in ast.parse((OURS / "__init__.py").read_bytes()).body:
+        is_part = isinstance(node, ast.ImportFrom) and f"{OURS.name}." in f"{node.module}"
+        if isinstance(node, ast.ImportFrom) and is_part and not _needs_what_is_left_out(node):
+            lines.append(_rename(ast.unparse(node)))
             names += [alias.asname or alias.name for alias in node.names]
     listed = [f'    "{name}",' for name in sorted(names)]
     return "\n".join([*lines, "", "__all__ = [", *listed, "]", ""])
@@ -136,19 +179,23 @@ def _with_imports(paths: Iterable[Path]) -> set[Path]:
     while waiting:
         found.add(path := waiting.pop())
         if TESTS in path.parents and path.suffix == ".py":
-            waiting |= _imports(path) - found
+            waiting |= _imports_of_test(path) - found
     return found
 
 
 @functools.cache
-def _imports(path: Path) -> set[Path]:
-    stems = (ROOT.joinpath(*module.split(".")) for module in _imported_names(path))
+def _imports_of_test(path: Path) -> set[Path]:
+    return _imports(ast.parse(_test_text(path)))
+
+
+def _imports(code: ast.AST) -> set[Path]:
+    stems = (ROOT.joinpath(*module.split(".")) for module in _imported_names(code))
     files = (file for stem in stems for file in (stem.with_suffix(".py"), stem / "__init__.py"))
     return {file for file in files if file.is_file()}
 
 
-def _imported_names(path: Path) -> Iterator[str]:
-    for node in ast.walk(ast.parse(path.read_bytes())):
+def _imported_names(code: ast.AST) -> Iterator[str]:
+    for node in ast.walk(code):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and node.module:

@@ -54,6 +54,21 @@ def imported_modules(path):
     return {x.module for x in nodes if isinstance(x, ast.ImportFrom) and x.module}
 
 
+def imported_names(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from ((alias.name, None) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from ((node.module, alias.name) for alias in node.names)
+
+
+def defines(stem, name):
+    source = stem / "__init__.py" if stem.is_dir() else stem.with_suffix(".py")
+    if source.name == "processes.py" or (stem / name).is_dir() or (stem / f"{name}.py").exists():
+        return True
+    return bool(re.search(rf"\b{name}\b", source.read_text()))
+
+
 def test_the_stack_is_three_diffs_that_each_stand_alone(tree):
     git(tree, "init")
     git(tree, "add", ".")
@@ -87,6 +102,27 @@ def test_the_stack_is_three_diffs_that_each_stand_alone(tree):
     package = b"".join(snapshot(tree / "torch_npu").values()).lower()
     assert not re.findall(rb"hopper|inline_asm|descriptor|\btma|\bpdl|wgmma|ptx\b", package)
     assert b"hopper" not in written.lower()
+
+
+def test_only_what_torch_npu_would_want_is_there_and_it_is_whole(tree):
+    assert contribute(tree).returncode == 0
+    package, tests = tree / "torch_npu/_scaled_fp8", tree / "test/_scaled_fp8"
+    needs = {"torch", "torch_npu", "triton", "numpy", "sympy", "ml_dtypes"}  # the last, on a CPU
+    test_needs = needs | {"tests", "pytest", "expecttest", "hypothesis", "torchao", "npu_double"}
+    for folder, allowed in ((package, needs), (tests, test_needs)):
+        for path in folder.rglob("*.py"):
+            for module, name in imported_names(path):
+                assert module.split(".")[0] in allowed | sys.stdlib_module_names, (path, module)
+                if name and module.startswith(("torch_npu._scaled_fp8", "tests")):
+                    stem = (tests if module.startswith("tests") else tree) / module.replace(
+                        ".", "/"
+                    )
+                    assert defines(stem, name), (path, module, name)
+    assert not (package / "nn").exists() and not (package / "integrations").exists()
+    graphs = (tests / "tests/ops/graph_capture_test.py").read_text()
+    assert "def test_quantize(" in graphs and "fp8.nn" not in graphs
+    undefined_or_unused = run(sys.executable, "-m", "ruff", "check", "--select=F", package, tests)
+    assert undefined_or_unused.returncode == 0, undefined_or_unused.stdout
 
 
 def test_a_second_run_changes_nothing_and_edits_survive(tree):

@@ -26,10 +26,10 @@ def reproduce(name):
 
 
 def test_each_reproducer_shows_its_defect(tmp_path):
-    """The first two are torch_npu's own doing. The double only models the last two."""
-    names = ["int8_output", "compiled_v2_on_cpu", "mixed_dot", "dot_scaled"]
+    """The first three are torch_npu's own doing. The double only models the last two."""
+    names = ["int8_output", "compiled_v2_on_cpu", "dynamic_column_amax", "mixed_dot", "dot_scaled"]
     script = f"{PRELUDE}\nprint(json.dumps([reproduce(name) for name in {names}]))"
-    int8, v2, mixed, scaled = json.loads(output_of(script, tmp_path))
+    int8, v2, amax, mixed, scaled = json.loads(output_of(script, tmp_path))
     assert int8[0] == "out_dtype=bfloat16: [8.0]"
     assert int8[1].startswith("DEFECT") and "161002" in int8[1] and "DT_INT8" in "".join(int8)
     assert v2 == [
@@ -37,9 +37,17 @@ def test_each_reproducer_shows_its_defect(tmp_path):
         "compiled: [8.0] on the CPU",
         "DEFECT: the GEMM ran on the CPU",
     ]
+    assert amax[:2] == ["static rows: undefined names []", "dynamic rows: undefined names ['x0_0']"]
     assert [line.split()[-1] for line in mixed[:4]] == ["[16.0]", "[24.0]", "[8.0]", "[16.0]"]
     assert scaled[0] != "K = 32: [128.0]" and scaled[1:3] == ["K = 64: [256.0]", "K = 128: [512.0]"]
     assert mixed[-1].startswith("DEFECT") and scaled[-1].startswith("DEFECT")
+
+
+@pytest.mark.parametrize("fault", ["accumulation", "transpose"])
+def test_huaweis_compiler_shows_each_mx_fault(fault):
+    script = ROOT / "upstream/reproducers/mx_lowering.py"
+    done = run(sys.executable, script, fault, PYTHONPATH=str(ROOT / ".venv/rigs/ascend"))
+    assert done.stderr.startswith("DEFECT") and len(done.stdout.splitlines()) == 2, done.stderr
 
 
 FUSED = """
