@@ -2,16 +2,23 @@
 
 import dataclasses
 import itertools
+import math
 import random
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 
+import torch_fp8_ascend as fp8
+from tests import recipes
 from tests.ascend_compile.capture import job_for
-from tests.ascend_compile.launching import TARGET, launches_of
-from tests.inputs import BF16, E4M3, E5M2, FP16, FP32
+from tests.ascend_compile.launching import TARGET, is_inductors_own, launches_of
+from tests.inputs import BF16, E4M3, E5M2, FP16, FP32, randn
+from tests.mlps import Mlp, tokens
 from torch_fp8_ascend import backends
 from torch_fp8_ascend.backends import planner
+from torch_fp8_ascend.reference import quantize as reference
+from torch_fp8_ascend.scaling.recipes import Recipe
 from torch_fp8_ascend.testing.buffers import Style
 from torch_fp8_ascend.testing.conversions import RECIPES
 from torch_fp8_ascend.testing.mixtures import Mixtures
@@ -25,25 +32,27 @@ SCHEMES = [
 ]
 
 
-def at_tile(rank, function, *args, scaled_dot=False):
+def at_tile(rank, function, *args, scaled_dot=False, compile=None):
     """The launches of a call whose GEMMs all take their nth largest tile, or else the smallest."""
 
     def tiles(request, multiply):
         offered = [x for x in TARGET.tiles(request, multiply) if request.covers_spans(x.n)]
+        offered = [x for x in offered if not x.unpacks]
         return sorted(offered, key=lambda x: -x.area)[min(rank, len(offered) - 1) :][:1]
 
-    target = dataclasses.replace(TARGET, tiles=tiles, scaled_dot=scaled_dot)
+    target = dataclasses.replace(TARGET, tiles=tiles, scaled_dot=scaled_dot, launch_cost=math.inf)
     with (
         mock.patch.object(backends, "target_for", lambda _: target),
         mock.patch("npu_double.kernels.exact_run"),
     ):
-        return launches_of(function, *args)
+        return launches_of(function, *args, compile=compile)
 
 
 def described(launch, name):
     sizes = [launch.arguments.get(f"BLOCK_{x}") for x in "MNK"]
     role = "gated" if launch.arguments.get("GATED") else launch.kernel.__name__
-    name = f"{name}, {role}, {'x'.join(str(x) for x in sizes if x)}"
+    role = role.removeprefix("triton_tem_fused_")[:24]
+    name = ", ".join(filter(None, (name, role, "x".join(str(x) for x in sizes if x))))
     return job_for(launch, name) | {"bytes": EMULATED}
 
 
@@ -73,6 +82,55 @@ def every_expert_tile_jobs():
         name = f"experts, {recipe}, {activations}"
         gated = (described(at_tile(rank, case)[1], name) for rank in range(6))
         yield from {job["name"]: job for job in gated}.values()
+
+
+def layer_jobs():
+    """A compiled MLP with a GELU, at its largest tiles and with the prologue of a decode."""
+    gelu = {"join": lambda gate, up: F.gelu(gate) * up, "sizes": (576, 384)}
+    for recipe, m, merged in (
+        ("128x128", 1, False),
+        ("128x128", 16, True),
+        ("128x128", 130, False),
+        ("rowwise", 5, False),
+        ("rowwise", 130, True),
+        ("1x32", 5, False),
+        ("1x32", 100, True),
+    ):
+        model, name = Mlp(merged, **gelu).converted(recipe), f"MLP, {recipe}, M={m}"
+        for is_native in (False, True) if recipe == "1x32" and not EMULATED else (False,):
+            for layer in (model.gate, model.up, model.down) * is_native:
+                layer.weight = layer.weight.view(torch.uint8).t().contiguous().t().view(E4M3)
+            with torch.no_grad():
+                launches = at_tile(0, model, tokens(m, 576), scaled_dot=is_native, compile={})
+            ours = (x for x in launches if not is_inductors_own(x))
+            yield from (described(x, name + ", dot_scaled" * is_native) for x in ours)
+
+
+def cast_jobs():
+    """Compiled: a cast in squares, casts along both axes, and a grouped GEMM with its cast."""
+
+    def squares(x, weight, smooth):
+        return fp8.linear(x, *fp8.quantize(F.silu(weight * smooth), "128x128"), recipe="128x128")
+
+    def both_axes(x):
+        pairs = (reference.quantize(y, Recipe.ROWWISE, E4M3, native=True) for y in (x, x.t()))
+        return [
+            recipes.linear((a.contiguous(), s), a[:16].contiguous(), s[:16].t(), None)
+            for a, s in pairs
+        ]
+
+    def grouped(x, stack, of_stack, offs):
+        data, scales = fp8.quantize(recipes.silu_and_multiply(x), "1x128")
+        return F.gelu(torch._scaled_grouped_mm(data, stack.mT, scales, of_stack.mT, offs))
+
+    offs = torch.tensor([5, 5, 38], dtype=torch.int32).to("npu")
+    calls = [
+        (squares, tokens(40, 300), randn(200, 300), randn(300)),
+        (grouped, randn(140, 1024, dtype=BF16), *fp8.quantize(randn(3, 200, 512), "128x128"), offs),
+    ]
+    for function, *args in calls + [(both_axes, randn(1100, 4096, dtype=BF16))] * (not EMULATED):
+        ours = (x for x in at_tile(0, function, *args, compile={}) if not is_inductors_own(x))
+        yield from (described(x, f"compiled {function.__name__}") for x in ours)
 
 
 def routing_jobs():

@@ -50,6 +50,7 @@ def collect(chip, size, works):
             NPU_DOUBLE_CORES=str(rates.CHIPS[chip].cores),
             TORCH_FP8_ASCEND_BACKEND="triton",
             XDG_CACHE_HOME=folder,  # so that no tuning file chooses the tiles
+            TORCHINDUCTOR_CACHE_DIR=folder,
         )
         if done.returncode:
             sys.exit(f"could not collect the launches:\n{done.stderr}")

@@ -7,9 +7,11 @@ the count of products, and the tables that one launch would have written for the
 import functools
 
 import torch
+import torch.nn.functional as F
 from torch.nn.functional import ScalingType, SwizzleType
 
 import torch_fp8_ascend as fp8
+from tests import recipes
 
 BF16, E4M3, E5M2 = torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2
 GROUPS = 2  # with more, reading the weights from HBM would limit M = 1,100, and hide the kernel
@@ -92,6 +94,24 @@ def experts(m, n, k, scheme):
     call = functools.partial(fp8.fused_experts, recipe=recipe, activations=activations)
     arguments = _empty(m, hidden), *w13, *w2, _empty(m, top_k), ids.to("npu")
     return call, arguments, {"macs": m * top_k * 3 * hidden * inner, "offs": offs}
+
+
+def mlp(m, n, k, scheme):
+    """Compiled: RMSNorm, a gated MLP whose hidden size is N, and the residual."""
+    recipe, *order = scheme.split()
+    weights = [fp8.quantize(_empty(*shape), recipe) for shape in ((n, k), (n, k), (k, n))]
+    if order == ["native"]:
+        weights = [(_narrow(*x.t().shape).t(), scale) for x, scale in weights]
+
+    def layer(x, gain, gate, up, down):
+        normed = recipes.rms_norm(x, gain)
+        hidden = F.silu(fp8.linear(normed, *gate)) * fp8.linear(normed, *up)
+        return x + fp8.linear(hidden, *down)
+
+    torch._dynamo.reset()
+    call = torch.compile(layer, fullgraph=True)
+    call(*(arguments := (_empty(m, k), _empty(k), *weights)))  # compiling runs ops of its own
+    return call, arguments, {"macs": 3 * m * n * k}
 
 
 def quantize(m, n, k, recipe):

@@ -101,7 +101,7 @@ def collect(case, shape):
     return {
         "case": str(case),
         "macs": known.get("macs", m * n * k),
-        "planned_cycles": planned_cycles(),
+        "planned_cycles": None if known else planned_cycles(),
         "buffers": [{"role": x["role"], "bytes": x["bytes"]} for x in buffers],
         "launches": launches,
         "vendor_ops": vendor_ops,

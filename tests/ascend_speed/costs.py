@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tests.ascend_speed.ir import ModelError
-from tests.ascend_speed.pipes import FREE_L0, Barrier, Busy, Set, Wait
+from tests.ascend_speed.pipes import FREE_L0, SIBLINGS, Barrier, Busy, Set, Wait
 from tests.ascend_speed.scalar import NUMBER, SHAPE, Program
 
 _FREE = re.compile(r"set_(ctrl|mask_norm|ffts_base_addr|atomic)")  # each writes a register
@@ -166,7 +166,7 @@ def _kind_of(op):
 
 def _flag(op):
     source, target = re.findall(r"PIPE_(\w+)", op.text)
-    crosses = op.name.startswith("sync_block")
+    crosses = SIBLINGS if "INTER_SUBBLOCK" in op.text else op.name.startswith("sync_block")
     fixed = re.search(r"(?:EVENT_ID|flag = )(\d+)", op.text)
 
     def steps(number=None):

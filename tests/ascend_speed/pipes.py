@@ -11,6 +11,7 @@ from tests.ascend_speed.ir import ModelError
 
 CUBE, VECTORS = "cube", ("vector 0", "vector 1")
 FREE_L0 = "a free half of L0A and L0B"  # a flag that the cube's routines keep among themselves
+SIBLINGS = 2  # in place of `crosses`, for a flag at which the two vector cores meet
 
 
 class Busy(NamedTuple):
@@ -55,8 +56,8 @@ def _run(unit, steps, clock, mail):
     peers = VECTORS if unit == CUBE else (CUBE,)
     own = mail[unit, unit]
     own[FREE_L0].extend((0, 0))
-    outboxes = [own], [mail[unit, peer] for peer in peers]
-    inboxes = [own], [mail[peer, unit] for peer in peers]
+    outboxes = [own], [mail[unit, x] for x in peers], [mail[unit, x] for x in VECTORS]
+    inboxes = [own], [mail[x, unit] for x in peers], [mail[x, unit] for x in VECTORS]
     for step in steps:
         kind = type(step)
         if kind is Busy:

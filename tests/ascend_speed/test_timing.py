@@ -5,7 +5,7 @@ import pytest
 from tests.ascend_speed import bounds
 from tests.ascend_speed.costs import Memref, transfer
 from tests.ascend_speed.ir import ModelError
-from tests.ascend_speed.pipes import CUBE, VECTORS, Barrier, Busy, Set, Wait, finish
+from tests.ascend_speed.pipes import CUBE, SIBLINGS, VECTORS, Barrier, Busy, Set, Wait, finish
 from tests.ascend_speed.rates import CHIPS, pessimistic
 
 pytestmark = pytest.mark.host
@@ -66,3 +66,9 @@ def test_a_bound_beyond_the_peak_is_an_error():
 def test_work_outside_the_kernels_is_an_error():
     with pytest.raises(ModelError, match=r"aten\.clone"):
         bounds.call_bounds(unpack_then_multiply(0, ["aten.clone"]), [], CHIP)
+
+
+def test_the_two_vector_cores_can_meet_without_the_cube():
+    meet = [Set("V", 14, SIBLINGS), Wait("S", 14, SIBLINGS)]
+    steps = {VECTORS[0]: [Busy("V", 30), *meet], VECTORS[1]: [*meet, Busy("V", 5)], CUBE: []}
+    assert finish(steps) == 35

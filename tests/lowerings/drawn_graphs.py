@@ -46,6 +46,18 @@ WRITES = (
     "{a}.mul_(-2)",
     "negate_rows({a}, rows)",
 )
+JOINS = (
+    "F.silu({a}) * {b}",
+    "F.gelu({b}) * {a} + gain",
+    "{a}.relu() * {b} + x",
+    "({a} - 2 * {b})[None].tanh()[0]",
+    "{a} * {b}.sum(-1, keepdim=True) / 16",
+    "{a}.sigmoid() * {b}[:1]",
+    "{a}.relu()",
+    "silu_and_multiply({a}).repeat(1, 2)",
+    "torch.sub(*{a}.chunk(2, -1)[::-1]).repeat(1, 2)",
+)
+FIRST_GATED_SEED = 10**6  # from here on, a program is a gated MLP
 
 
 @torch.library.custom_op("drawn_graphs::negate_rows", mutates_args=["x"])
@@ -94,10 +106,15 @@ class Program:
         # Both sides of the decode limit, and a square, whose rows can be taken for columns.
         self.m = rng.choice([1, 4, 4, 16, 20, 20, 32])
         self.stacked = rng.random() < 0.25  # a product is quantised again
+        if is_gated := self.seed >= FIRST_GATED_SEED:
+            self.trains, self.stacked, self.in_blocks = False, True, rng.random() < 0.7
+            self.k = 256 if self.in_blocks else 48
         self.lines, self.matrices, self.results = [], ["x", "y"], []
         self.names = vars(recipes) | {"F": F, "negate_rows": negate_rows}
-        for _ in range(1 + self.stacked):
+        for _ in range(0 if is_gated else 1 + self.stacked):
             self._layer()
+        if is_gated:
+            self._gated_mlp()
         body = [*self.lines, f"return [{', '.join(self.results)}]"]
         self.source = "\n    ".join(["def program(x, y, gain, rows, w, w_scale):", *body])
         exec(self.source, self.names)
@@ -152,6 +169,29 @@ class Program:
         self.matrices.append(total)
         self.results.append(total)
 
+    def _gated_mlp(self):
+        """Each step may be read or written by other code, which the fused kernel must then serve."""
+        rng, spelling = self.rng, self._spelling()
+
+        def disturbed(name):
+            if rng.random() < 0.12:
+                self._read(name)
+            if rng.random() < 0.06:
+                self._write(name)
+            return self._assign(self._fill(VIEWS, name)) if rng.random() < 0.12 else name
+
+        source, bias = (
+            self._assign(self._fill((*PRODUCERS, "{a}"), "x")),
+            rng.choice([None, "gain"]),
+        )
+        gate, up = (
+            self._linear(disturbed(source), *spelling, (weight_scale, bias))
+            for weight_scale in ("w_scale", "w_scale.flip(-1)")
+        )
+        hidden = self._assign(rng.choice(JOINS).format(a=disturbed(gate), b=disturbed(up)))
+        for _ in range(rng.choice([1, 1, 2])):
+            self.results.append(self._linear(disturbed(hidden), *self._spelling()))
+
     def _spelling(self):
         if self.in_blocks:
             known = recipes.BLOCK_SPELLINGS if self.has_casts else [recipes.our_block_op]
@@ -161,7 +201,7 @@ class Program:
             known = [x for x in known if x is not recipes.max_with_indices]
         return self.rng.choice(known).__name__, self.rng.random() < 0.7
 
-    def _linear(self, x, spelling, rowwise):
+    def _linear(self, x, spelling, rowwise, given=None):
         rng = self.rng
         if self.trains:
             name = f"{spelling}_{'rowwise' if rowwise else 'tensorwise'}"
@@ -170,7 +210,10 @@ class Program:
         batched = f"{x}[None]" if rng.random() < 0.2 else x
         pair = self._assign(f"{spelling}({batched}{'' if self.in_blocks else f', {rowwise}'})")
         linear, bias = "block_linear" if self.in_blocks else "linear", rng.choice([None, "gain"])
-        product = self._assign(f"{linear}({pair}, w, w_scale, {bias}, x.dtype).view(x.shape)")
+        weight_scale, bias = given or ("w_scale", bias)
+        product = self._assign(
+            f"{linear}({pair}, w, {weight_scale}, {bias}, x.dtype).view(x.shape)"
+        )
         if rng.random() < 0.1:
             self.lines.append(f"torch.atleast_1d({pair}[1])[:1] = 7")
         if rng.random() < 0.3:

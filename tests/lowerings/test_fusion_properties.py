@@ -15,7 +15,7 @@ from tests import processes
 from tests.compiling import compiled
 from tests.devices import DEVICE, INTERPRETED
 from tests.inputs import FP32
-from tests.lowerings.drawn_graphs import Program
+from tests.lowerings.drawn_graphs import FIRST_GATED_SEED, Program
 from torch_fp8_ascend import backends
 from torch_fp8_ascend.patches import inductor_on
 from torch_fp8_ascend.testing.formats import values
@@ -23,6 +23,8 @@ from torch_fp8_ascend.testing.formats import values
 # Seed 1 trains, with another reduction of its input. Seed 19 writes to one of two equal tensors.
 USUAL = "19:20" if DEVICE == "cpu" else "1:20:6"
 SEEDS = range(*map(int, os.environ.get("FUSION_SEEDS", USUAL).split(":")))
+if "FUSION_SEEDS" not in os.environ:
+    SEEDS = [*SEEDS, *range(FIRST_GATED_SEED, FIRST_GATED_SEED + 3)]
 # By chance, an ulp before a cast changes an FP8 code. A fault of the graph shows on any data.
 TRIES = 3
 

@@ -25,7 +25,7 @@ def test_grouped_calls_trace(op):
     results, ran = run_compiled(lambda calls: [op.op(*args) for args in calls], calls)
     for result, args in zip(results, calls, strict=True):
         assert_matches(result, op.ref(*args))
-    assert ran.count("eager") == sum(result.numel() > 0 for result in results)
+    assert ran.count("eager") + ran.count("template") == sum(x.numel() > 0 for x in results)
 
 
 @pytest.mark.parametrize("op", op_db[:2], ids=lambda op: op.name)

@@ -33,7 +33,9 @@ from torch_fp8_ascend.runtime import environment, gemm_execution, verdicts
 from torch_fp8_ascend.testing import oracle
 from torch_fp8_ascend.testing.buffers import Style
 from torch_fp8_ascend.testing.formats import assert_matches, values
+from torch_fp8_ascend.testing.gemms import Gemms
 from torch_fp8_ascend.testing.mixtures import Mixtures
+from torch_fp8_ascend.testing.mlps import Mlps
 
 pytestmark = pytest.mark.usefixtures("restart", "small_chip")
 on_double = pytest.mark.double
@@ -135,6 +137,43 @@ def test_a_faulty_path_of_a_mixture_gives_way(faults, fault, recipe, cure):
     result, note, (warning,) = run("eager", case.op, *case.args)
     case.check([result])
     assert note.path == "triton" and cure in note.reason and "a mixture of experts" in warning
+
+
+@on_double
+@pytest.mark.parametrize(("fault", "is_fused"), [(None, True), ("fp8-dot", False)])
+def test_a_fused_layer_is_checked_and_gives_way_to_its_parts(faults, fault, is_fused):
+    faults.update([fault] * bool(fault))
+    probe = Mlps(Gemms(20, 256, 256, ("1x128", "128x128")), True, "1x128")
+    case = probe.draw(random.Random(1)).on("npu")
+    with fp8.record() as notes:
+        results, _, said = run("compiled", case.op, *case.args)
+    assert any("gate and up" in note.reason for note in notes) == is_fused
+    assert any("a compiled layer on npu:0 uses unfused" in x for x in said) != is_fused
+    stored = verdicts.store(results[0].device).entries
+    assert {x == verdicts.PASSED for key, x in stored.items() if key.startswith("layer")} == {
+        is_fused
+    }
+    if is_fused:
+        probe.check(case, results)
+
+
+@on_double
+def test_the_other_compiled_casts_and_a_grouped_template_pass_their_checks(monkeypatch):
+    def layers(x, stack, of_stack, offs):
+        squares = fp8.quantize(x.relu(), "128x128")
+        data, scales = fp8.quantize(x.relu(), "1x32")
+        pairs = (recipes.multiply(y, True) for y in (x, x.t()))
+        both = [
+            recipes.linear((a.contiguous(), s), a[:16].contiguous(), s[:16].t()) for a, s in pairs
+        ]
+        return *squares, *both, torch._scaled_grouped_mm(data, stack.mT, scales, of_stack, offs)
+
+    monkeypatch.setenv("TORCH_FP8_ASCEND_STRICT", "1")
+    stack, scales = fp8.quantize(randn(2, 32, 96), "1x32")
+    offs = torch.tensor([5, 38], dtype=torch.int32).npu()
+    run("compiled", layers, randn(40, 96), stack, scales.transpose(1, 2), offs)
+    checked = " ".join(key for key in verdicts.store(offs.device).entries if "template" in key)
+    assert all(x in checked for x in ("128x128", "'1x32'", "quantize_with_transpose", "form=m"))
 
 
 @on_double

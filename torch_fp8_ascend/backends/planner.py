@@ -36,7 +36,9 @@ def _multiply(target: Target, request: Request) -> Multiply:
         return "upcast"
     # Ascend's dot_scaled reads scales in pairs of bytes, and B in A's format.
     suits = same and gemm.span == 32 and gemm.k % 64 == 0 and request.memory.scales_k_major
-    suits = suits and request.cut != "k" and not request.memory.a_computed
+    suits = suits and request.cut != "k"
+    if request.is_layer or request.prologue_rows:  # it would transpose B byte by byte
+        suits = suits and not request.memory.b_k_major
     return "dot_scaled" if target.scaled_dot and suits else "fp8"
 
 

@@ -60,8 +60,8 @@ class Request:
         return self.gated or bool(self.result_span)
 
     def covers_spans(self, n: int) -> bool:
-        """Whether a tile so wide holds whole blocks of the result. MX scales come in pairs."""
-        return not self.result_span or n % max(self.result_span, 64) == 0
+        """Whether a tile so wide holds one block of the result, or whole pairs of MX's."""
+        return n == 128 if self.result_span == 128 else not self.result_span or n % 64 == 0
 
     @property
     def prologue_rows(self) -> int:

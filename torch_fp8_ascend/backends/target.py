@@ -61,6 +61,9 @@ class Target:
     # K, times the operations on each element, up to which every program of a decode GEMM
     # quantises A for itself. Past that, a kernel of its own does it once.
     inline_quantize_limit: float = math.inf
+    # Whether it gets the templates of gated, quantising and grouped GEMMs, and of MX's cast.
+    fuses_layers: bool = True
+    launch_cost: float = math.inf  # in the unit of `cost` times K, for weighing what fusion saves
 
     def refine(self, config: GemmConfig, request: Request, tile_count: int) -> GemmConfig:
         """Adds the chip's own choices to the planner's."""
@@ -74,6 +77,10 @@ class Target:
             width = round_up(cdiv(gemm.n, across), 16)
             return tile.cost[0] * (tile.m + width) / (tile.m + tile.n)
         return tile.time(tile_count, self.cores)
+
+    def prologue_pays(self, config: GemmConfig, request: Request) -> bool:
+        """Whether computing A again for each tile takes less time than a launch for it would."""
+        return True
 
     def admits(self, tile: Tile, work: FusedWork) -> bool:
         """Whether this work may be fused after the tile."""

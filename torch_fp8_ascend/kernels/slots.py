@@ -9,7 +9,7 @@ from typing import Any
 MAIN_LOOP: Any = None
 # gemm/epilogues.py: takes the scaled accumulators, and writes the outputs.
 EPILOGUE: Any = None
-# gemm/gating.py: the steps of a gated epilogue. STORE is an epilogue itself.
+# experts/epilogues.py: the steps of a gated epilogue. STORE is an epilogue itself.
 ROUND: Any = None
 ACTIVATION: Any = None
 STORE: Any = None
@@ -37,3 +37,5 @@ DECODE_B: Any = None
 DIVIDE: Any = None
 # quantize/formula.py: gives an MX block's code and factor.
 MX_SCALE: Any = None
+# gemm/scales.py: the MX scales of a block of A.
+CODES_A: Any = None

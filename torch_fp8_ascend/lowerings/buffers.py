@@ -18,30 +18,48 @@ from torch_fp8_ascend.scaling.sizes import ALIGNMENT, contiguous_dim
 def rows_by_k(
     operand: ir.IRNode, k_dim: int, k_major: bool, aligned: bool = False, as_bytes: bool = False
 ) -> ir.IRNode:
-    """The operand as (rows, K). It is copied only if it cannot be made to lie as asked."""
-    inner = k_dim if k_major else 1 - k_dim
+    """The operand as (..., rows, K). It is copied only if it cannot be made to lie as asked."""
+    inner, stacked = k_dim if k_major else 1 - k_dim, len(operand.get_size()) - 2
+
+    def in_stack(*dims: int) -> list[int]:
+        return [*range(stacked), *(stacked + dim for dim in dims)]
+
     # Inductor drops a `.contiguous()`, and counts on a GEMM to ask for the layout that it gave.
     if not (ir.is_storage_and_layout(operand) and _is_fixed(operand)):
-        operand = ir.ExternKernel.require_stride_order(operand, [inner, 1 - inner])
-    matrix = lowering.permute(operand, [1 - inner, inner])
+        operand = ir.ExternKernel.require_stride_order(operand, [*[2] * stacked, inner, 1 - inner])
+    matrix = lowering.permute(operand, in_stack(1 - inner, inner))
     node = _in_memory(matrix, as_bytes or operand.get_dtype() == FP4)
-    found = contiguous_dim(_symbolic(node.get_size()), _symbolic(node.get_stride()), preferred=1)
+    sizes, strides = (_symbolic(x[-2:]) for x in (node.get_size(), node.get_stride()))
+    found = contiguous_dim(sizes, strides, preferred=1)
     if found != 1 or (aligned and k_major and not is_aligned(node)):
         node = _contiguous_copy(node)
-    return node if k_major else ir.PermuteView.create(node, [1, 0])
+    return node if k_major else ir.PermuteView.create(node, in_stack(1, 0))
 
 
-def block_scales(scale: ir.IRNode, grid: Grid, k_major: bool) -> ir.IRNode:
-    """Rows first, and as bytes unless fp32."""
+def block_scales(scale: ir.IRNode, grid: Grid, k_major: bool, stacked: int = 0) -> ir.IRNode:
+    """Rows first after any stack, and as bytes unless fp32."""
+    if stacked and len(scale.get_size()) < 3 + (grid.layout == "pairs"):  # of a stack of one
+        scale = lowering.unsqueeze(scale, 0)
     if grid.transposed:
-        scale = lowering.permute(scale, [1, 0, 2][: len(scale.get_size())])
+        order = [*range(stacked), stacked + 1, stacked, stacked + 2]
+        scale = lowering.permute(scale, order[: len(scale.get_size())])
     node = _in_memory(scale, as_bytes=scale.get_dtype().itemsize == 1)
     if grid.layout == "swizzled":
         return node if node.get_layout().is_contiguous() else _contiguous_copy(node)
-    strides = _symbolic(node.get_stride())
+    strides = _symbolic(node.get_stride())[stacked:]
     lie_apart = grid.layout == "pairs" and strides[2] != 1
     misordered = k_major and not is_k_major(grid, strides[1])
     return _contiguous_copy(node) if lie_apart or misordered else node
+
+
+def alike(first: ir.IRNode, second: ir.IRNode, k_major: bool = True) -> list[ir.IRNode]:
+    """Two tensors of one shape, with the same strides."""
+    if V.graph.sizevars.statically_known_list_equals(first.get_stride(), second.get_stride()):
+        return [first, second]
+    if k_major:
+        return [_contiguous_copy(first), _contiguous_copy(second)]
+    transposes = (_contiguous_copy(ir.PermuteView.create(x, [1, 0])) for x in (first, second))
+    return [ir.PermuteView.create(x, [1, 0]) for x in transposes]
 
 
 def as_sympy(size: Any) -> sympy.Expr:

@@ -11,7 +11,7 @@ import torch
 from torch._inductor.utils import triton_type
 
 from torch_fp8_ascend.backends.target import Divisor, Target
-from torch_fp8_ascend.lowerings.expressions import ROW_REDUCTIONS, SPAN, Axes, Expr, find, walk
+from torch_fp8_ascend.lowerings.expressions import ROW_REDUCTIONS, Axes, Expr, find, walk
 from torch_fp8_ascend.scaling.formats import FP8_MAX
 
 _KEEP_NAN = "propagate_nan=tl.PropagateNan.ALL"
@@ -34,15 +34,17 @@ POINTWISE = {
 
 @dataclass(frozen=True)
 class Block:
-    """Source text for the block being computed. The template defines `K`."""
+    """Source text for the block being computed."""
 
     rows: str  # the row numbers, as a 2-D tensor
     row_count: str
     height: str
     width: str  # along K
     whole_row: bool = False
-    many_spans: bool = False  # it is wider than a block of scales
+    span: int = 0  # of a block of scales, if it is wider than one
     emulated: bool = False
+    length: str = "K"  # of a row
+    after_gemm: bool = False  # its values come from the matrix unit
 
 
 def library(target: Target) -> list[Any]:
@@ -51,7 +53,8 @@ def library(target: Target) -> list[Any]:
     from torch_fp8_ascend.kernels.quantize import formula
 
     narrow = codecs.saturate, codecs.encode, codecs.decode_e4m3, codecs.decode_e5m2
-    scales = formula.magnitude_bits, formula.largest_partial, formula.scale_for
+    scales: Any = formula.magnitude_bits, formula.largest_partial, formula.scale_for
+    scales += formula.largest_magnitude, formula.mx_scale_by_bits, formula.mx_scale_by_floats
     return [*narrow, *scales, *map(target.division, get_args(Divisor))]
 
 
@@ -104,7 +107,8 @@ class Emitter:
 
     def enter_block(self, start: str) -> None:
         self.line(f"k = {start} + tl.arange(0, {self.block.width})[None, :]")
-        self.line(f"inside = ({self.block.rows} < {self.block.row_count}) & (k < K)")
+        rows, count = self.block.rows, self.block.row_count
+        self.line(f"inside = ({rows} < {count}) & (k < {self.block.length})")
 
     def value(self, expr: Expr) -> str:
         """A name for the expression. Floats narrower than fp32 are held in fp32, except FP8."""
@@ -136,14 +140,15 @@ class Emitter:
             return _largest(f"magnitude_bits({self.value(expr.args[0])})", 0)
         if expr.op == "scale_for":
             return f"scale_for({self.value(expr.args[0])}, LIMIT={expr.value})"
+        if expr.op in ("mx_code", "mx_factor"):
+            return self._mx_scale(expr)
         if expr.op == "convert" and expr.dtype in FP8_MAX:
             expr = replace(expr, args=(_unclamped(expr.args[0], FP8_MAX[expr.dtype]),))
         args = [self.value(arg) for arg in expr.args]
         if expr.op == "block_amax":
-            bits = f"magnitude_bits(tl.where(k < K, {args[0]}, 0.0))"
-            return _largest(self._in_spans(bits), 2) if self.block.many_spans else _largest(bits, 1)
+            return self._block_amax(f"tl.where(k < {self.block.length}, {args[0]}, 0.0)")
         per_span = any(arg.axes & Axes.K == Axes.BLOCKS for arg in expr.args)
-        if not (per_span and Axes.K in expr.axes and self.block.many_spans):
+        if not (per_span and Axes.K in expr.axes and self.block.span):
             return self._pointwise(expr, args)
         for i, arg in enumerate(expr.args):
             if Axes.K in arg.axes:
@@ -153,10 +158,24 @@ class Emitter:
         shape = f"[{self.block.height}, {self.block.width}]"
         return f"tl.reshape({self._pointwise(expr, args)}, {shape})"
 
+    def _block_amax(self, source: str) -> str:
+        many = self.block.span
+        if self.block.after_gemm:
+            found = f"largest_magnitude({self._in_spans(source) if many else source})"
+            return found if many else f"{found}[:, None]"
+        bits = f"magnitude_bits({source})"
+        return _largest(self._in_spans(bits), 2) if many else _largest(bits, 1)
+
+    def _mx_scale(self, expr: Expr) -> str:
+        amax, code, factor = self.value(expr.args[0]), next(self._names), next(self._names)
+        call = f"floats({amax}" if self.block.after_gemm else f"bits(magnitude_bits({amax})"
+        self.line(f"{code}, {factor} = mx_scale_by_{call}, LIMIT={expr.value})")
+        return code if expr.op == "mx_code" else factor
+
     def _in_spans(self, source: str) -> str:
-        height, width = self.block.height, self.block.width
+        height, width, span = self.block.height, self.block.width, self.block.span
         whole = f"tl.broadcast_to({source}, [{height}, {width}])"
-        return f"tl.reshape({whole}, [{height}, {width} // {SPAN}, {SPAN}])"
+        return f"tl.reshape({whole}, [{height}, {width} // {span}, {span}])"
 
     def _pointwise(self, expr: Expr, args: Sequence[str]) -> str:
         if expr.dtype == torch.float64 and expr.op == "div":
@@ -176,7 +195,7 @@ class Emitter:
         name, rows, count = self.inputs[leaf], self.block.rows, self.block.row_count
         address, mask = {
             Axes.BOTH: (f'{rows} * {{{{stride("{name}", 0)}}}} + k', "inside"),
-            Axes.K: ("k", "k < K"),
+            Axes.K: ("k", f"k < {self.block.length}"),
             Axes.ROWS: (rows, f"{rows} < {count}"),
             # As a block: Ascend's scalar unit lacks most of the arithmetic.
             Axes.NONE: ("tl.arange(0, 1)[None, :]", None),

@@ -8,15 +8,13 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-SPAN = 128
-
 
 class Axes(enum.Flag):
     """The directions along which a value varies."""
 
     NONE = 0
     ROWS = 1
-    BLOCKS = 2  # from one block of SPAN elements along K to the next
+    BLOCKS = 2  # from one block of scales along K to the next
     LANES = 4  # within such a block
     K = BLOCKS | LANES
     BOTH = ROWS | K

@@ -3,7 +3,7 @@
 import dataclasses
 import textwrap
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import sympy
@@ -12,6 +12,7 @@ from torch._inductor import ir
 from torch._inductor.runtime.runtime_utils import next_power_of_2
 from torch._inductor.select_algorithm import SymbolicGridFn, autotune_select_algorithm
 from torch._inductor.utils import triton_type
+from torch._inductor.virtualized import V
 
 from torch_fp8_ascend.backends.target import VectorUnit
 from torch_fp8_ascend.kernels.config import GemmConfig
@@ -46,13 +47,24 @@ class Sources:
     a: ir.IRNode | Expr
     b: ir.IRNode
     # Those that are the same all along K. A computed A's may change with each block.
-    scale_a: Expr | None
-    scale_b: Expr | None
+    scale_a: ir.IRNode | Expr | None
+    scale_b: ir.IRNode | Expr | None
     leaves: dict[Expr, ir.IRNode]
     bias: ir.IRNode | None
     scale_result: ir.IRNode | None
     blocks_a: ir.IRNode | None = None
     blocks_b: ir.IRNode | None = None
+    offs: ir.IRNode | None = None
+
+
+@dataclass
+class Extension:
+    """What a fused layer adds to the kernel."""
+
+    inputs: dict[str, ir.IRNode] = field(default_factory=dict)
+    written: dict[str, ir.IRNode] = field(default_factory=dict)
+    arguments: dict[str, str] = field(default_factory=dict)  # more of the scheduler's, as text
+    epilogue: str = ""
 
 
 @SymbolicGridFn
@@ -67,6 +79,12 @@ def _grid(
 
 
 @SymbolicGridFn
+def _full_grid(m: int, n: int, meta: dict[str, int]) -> tuple[int, int, int]:
+    """Only the device knows how many tiles the groups have."""
+    return meta["MAX_PROGRAMS"], 1, 1
+
+
+@SymbolicGridFn
 def _column_grid(m: int, n: int, meta: dict[str, int], *, cdiv: Size) -> tuple[int, int, int]:
     return cdiv(n, meta["BLOCK_N"]), 1, 1
 
@@ -77,7 +95,7 @@ def render_gemm(
     """The GEMM's output. Given several configs, Inductor times them and keeps the fastest."""
     if configs[0].split_k > 1:
         return _split_k(choice, gemm, sources, configs[0], layout)
-    choices = [_product(choice, gemm, sources, config, layout) for config in configs]
+    choices = [product(choice, gemm, sources, config, layout) for config in configs]
     if len(choices) == 1:
         return choices[0].output_node()
     selected = autotune_select_algorithm(
@@ -90,43 +108,56 @@ def render_gemm(
     return selected[0] if isinstance(selected, tuple) else selected  # torch 2.11 gives no tuple
 
 
-def _product(
-    choice: Choice, gemm: Gemm, sources: Sources, config: GemmConfig, layout: ir.Layout
+def product(
+    choice: Choice,
+    gemm: Gemm,
+    sources: Sources,
+    config: GemmConfig,
+    layout: ir.Layout,
+    more: Extension | None = None,
 ) -> Any:
+    """One of Inductor's choices."""
     from torch_fp8_ascend.lowerings.inlining import inline  # imports Triton
 
     builder, tile = choice.work.target.builder(gemm, config), config.tile
     names = {leaf: f"in{number}" for number, leaf in enumerate(sources.leaves)}
     inputs = {name: x for name, x in vars(sources).items() if isinstance(x, ir.IRNode)}
+    more = more or Extension()
+    inputs |= more.inputs
     arguments = {name: name for name in ("M", "N", "K", *inputs)}
     arguments |= {name: repr(value) for name, value in builder.constants().items()}
     head = [
         f"M = tl.cast({{{{size(None, 0)}}}} // {config.split_k}, tl.int32)",
-        'N = tl.cast({{size("b", 0)}}, tl.int32)',
-        'K = tl.cast({{size("b", 1)}}, tl.int32)',
+        "N = tl.cast({{size(None, 1)}}, tl.int32)",
+        f'K = tl.cast({{{{size("b", {1 + bool(gemm.groups)})}}}}, tl.int32)',
     ]
     for name, stride in _strides(gemm, config, inputs, builder.packing).items():
         head.append(f"{name} = tl.cast({stride}, INDEX_DTYPE)")
+        arguments[name] = name
+    for name, text in (_for_groups(inputs) if gemm.groups else more.arguments).items():
+        head.append(f"{name} = {text}")
         arguments[name] = name
     lines, arguments = builder.template_arguments(arguments)
     computed: dict[str, Any] = {}
     if isinstance(sources.a, Expr):
         lines.append(_compute_a(choice, sources, names, computed))
-    elif sources.scale_a:
+    elif isinstance(sources.scale_a, Expr):
         computed["SCALE_A"] = _scale(choice, sources.scale_a, names, "a")
-    if sources.scale_b:
+    if isinstance(sources.scale_b, Expr):
         computed["SCALE_B"] = _scale(choice, sources.scale_b, names, "b")
     # The driver asks only whether these exist: the parts find their own inputs.
     exist = {"SCALE_A": "scale_a", "SCALE_B": "scale_b", "BLOCK_SCALE_A": "blocks_a"}
     arguments |= {name: "True" for slot, name in exist.items() if slot in computed}
-    parts = builder.parts(EPILOGUE=_epilogue(layout, is_partial=config.split_k > 1), **computed)
+    epilogue = more.epilogue or _epilogue(layout, is_partial=config.split_k > 1)
+    parts = builder.parts(EPILOGUE=epilogue, **computed)
     return generate(
-        *("gemm", _grid, choice, config, sources.b.get_size()[1]),
-        inputs | {names[leaf]: tensor for leaf, tensor in sources.leaves.items()},
+        *("gemm", _full_grid if gemm.groups else _grid, choice, config, sources.b.get_size()[-1]),
+        inputs | {names[leaf]: tensor for leaf, tensor in sources.leaves.items()} | more.written,
         "\n".join([*head, *lines, inline(builder.scheduler(), arguments, parts)]),
         [builder.scheduler(), *library(choice.work.target)],
         parts,
         layout=layout,
+        mutated_inputs=list(more.written.values()) or None,
         BLOCK_M=tile.m,
         BLOCK_N=tile.n,
         SPLIT_K=config.split_k,
@@ -143,7 +174,7 @@ def _split_k(
 
     (m, n), bare = layout.size, dataclasses.replace(sources, bias=None, scale_result=None)
     stacked = ir.FixedLayout(layout.device, torch.float32, [config.split_k * m, n])
-    partials = _product(choice, gemm, bare, config, stacked).output_node()
+    partials = product(choice, gemm, bare, config, stacked).output_node()
     epilogues.limit(partials, choice, tiles=[])
     given = {"bias": sources.bias, "scale_result": sources.scale_result}
     inputs = {"partials": ir.ExternKernel.realize_input(partials)}
@@ -169,14 +200,29 @@ def _strides(
         ("a", gemm.a, config.a_k_major),
         ("b", gemm.b, config.b_k_major),
     ):
+        first = int(side == "b" and gemm.groups is not None)
         if side in inputs:
-            strides[f"stride_{side}"] = f'{{{{stride("{side}", {int(not k_major)})}}}}'
+            strides[f"stride_{side}"] = f'{{{{stride("{side}", {first + (not k_major)})}}}}'
         if f"blocks_{side}" in inputs:
-            found = [f'{{{{stride("blocks_{side}", {dim})}}}}' for dim in range(2)]
+            found = [f'{{{{stride("blocks_{side}", {first + x})}}}}' for x in range(2)]
             if operand.grid.layout == "swizzled":
                 found = [f"tl.cdiv(K, {4 * gemm.span // packing}).to(INDEX_DTYPE) * 512", "512"]
             strides[f"row_stride_{side}"], strides[f"k_stride_{side}"] = found
     return strides
+
+
+def _for_groups(inputs: Mapping[str, ir.IRNode]) -> dict[str, str]:
+    """Offsets divide A's rows, and B is a stack. Inductor's store needs no address."""
+    equal, n = V.graph.sizevars.statically_known_equals, inputs["b"].get_size()[1]
+    unused = "out", "step_out", "step_a", "step_scale_a", "step_blocks_a", "step_blocks_b"
+    found = dict.fromkeys(unused, "0")
+    for name in {"b", "blocks_b"} & inputs.keys():
+        found[f"step_{name}"] = f'{{{{stride("{name}", 0)}}}}'
+    for name in "scale_b", "bias":  # one element, one row for all, or a row for each group
+        count = inputs[name].get_numel() if name in inputs else 1
+        found[f"step_{name}"] = "0" if equal(count, 1) or equal(count, n) else "N"
+    found = {name: f"tl.cast({text}, INDEX_DTYPE)" for name, text in sorted(found.items())}
+    return found | {"groups": 'tl.cast({{size("b", 0)}}, tl.int32)'}
 
 
 def _epilogue(layout: ir.Layout, is_partial: bool) -> str:
@@ -210,7 +256,8 @@ def _compute_a(
     emit.line(f"a_rows = tl.arange(0, {rows})[:, None].to(INDEX_DTYPE)")
     emit.prepare(sources.a, sources.scale_a)
     reductions = emit.take()
-    emit.block = dataclasses.replace(block, width="COLUMNS")
+    is_native = choice.path.config.multiply == "dot_scaled"  # then a step has many blocks
+    emit.block = dataclasses.replace(block, width="COLUMNS", span=32 * is_native)
     emit.enter_block("k0")
     scale = emit.value(sources.scale_a)
     # Past K, a padding zero could have become NaN. A lone row is quantised once, then repeated.
@@ -224,6 +271,9 @@ def _compute_a(
     )
     parts["DECODE_A"] = unchanged
     parts["BLOCK_SCALE_A" if request.gemm.span else "SCALE_A"] = _part("ROWS", "", scale)
+    if is_native:
+        codes = f"tl.broadcast_to({scale}, (ROWS, COLUMNS // 32))"
+        parts["CODES_A"] = _part(parameters, "", codes)
     return reductions
 
 

@@ -15,11 +15,14 @@ from typing import Any
 import torch
 from torch._inductor.codecache import CodeCacheFuture
 
+from torch_fp8_ascend.backends.target import Target
 from torch_fp8_ascend.ops import overrides
 from torch_fp8_ascend.ops.schemas import BINDERS
 from torch_fp8_ascend.runtime import selector
 from torch_fp8_ascend.runtime.failures import is_refusal, summarise
 from torch_fp8_ascend.runtime.paths import Path
+
+_OF_THIS_PROCESS = Target, torch.device, selector.Work
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class Choice:
     @functools.cached_property
     def token(self) -> str:
         """It stands in the source of the choice's kernels, and is the same in every process."""
-        facts = [x for name, x in vars(self.work).items() if name not in ("target", "device")]
+        facts = [x for x in vars(self.work).values() if not isinstance(x, _OF_THIS_PROCESS)]
         return f"choice {hashlib.sha256(repr((facts, self.path)).encode()).hexdigest()[:12]}"
 
 

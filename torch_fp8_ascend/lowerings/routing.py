@@ -10,7 +10,7 @@ from torch._inductor import config
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_fp8_ascend import patches
-from torch_fp8_ascend.backends.planner import plan_rows
+from torch_fp8_ascend.backends.planner import plan_gemm, plan_rows
 from torch_fp8_ascend.backends.request import DECODE_ROWS, Memory, Request
 from torch_fp8_ascend.backends.target import Target
 from torch_fp8_ascend.kernels.config import GemmConfig
@@ -34,7 +34,7 @@ _UNKNOWN_SIZE = 4096
 
 @dataclass(frozen=True)
 class CompiledGemm(selector.Work):
-    what = "a compiled GEMM"
+    what = template_check.GEMM
     request: Request
     any_k: bool  # K is dynamic
 
@@ -44,6 +44,8 @@ class CompiledGemm(selector.Work):
         paths = list(gemm_paths(target, self.device, request, chosen))
         if paths[0].kind != "triton" or paths[0].config.tile.unpacks:
             return [Path("eager op", reason=paths[0].reason)]
+        if request.memory.a_computed and not target.prologue_pays(paths[0].config, request):
+            return [Path("unfused")]
         if not patches.takes_templates(self.device):
             cause = "fusion needs torch_npu 2.13.0 or later"
             return [Path("eager op", reason=f"no template, because {cause}", cause=cause)]
@@ -61,10 +63,44 @@ class CompiledGemm(selector.Work):
 
 
 @dataclass(frozen=True)
+class CompiledLayer(selector.Work):
+    """A GEMM that is gated, or quantises its result, or both."""
+
+    what = template_check.LAYER
+    part: CompiledGemm  # as it would run alone
+    request: Request
+    result: torch.dtype
+
+    def paths(self, chosen: Settings) -> Iterable[Path]:
+        """The parts have paths of their own, so they are the only fallback beyond a small tile."""
+        alone, unfused = next(iter(self.part.paths(chosen))).config, Path("unfused")
+        level = next(levels(self.target, chosen))
+        if not (alone and level.fuses_layers) or (alone.emulated and self.result in FP8_DTYPES):
+            return [unfused]
+        configs, whole = plan_gemm(level, self.request), self.part.request.gemm
+        products = self.request.gemm.n * (1 + self.request.gated) // whole.n
+        fused = self._time(configs[0], self.request.gemm) * (1 + self.request.gated)
+        pays = not self.request.prologue_rows or level.prologue_pays(configs[0], self.request)
+        if not pays or fused > products * (self._time(alone, whole) + level.launch_cost):
+            return [unfused]
+        tiles = dict.fromkeys([configs[0], min(configs, key=lambda x: x.tile.area)])
+        return [*(Path("triton", x, f"a fused layer for {level.name}") for x in tiles), unfused]
+
+    def _time(self, config: GemmConfig, gemm: Gemm) -> float:
+        count = config.tile.count(gemm.m, gemm.n) * config.split_k
+        return self.target.cost(config, gemm, count) * gemm.k / config.split_k
+
+    def check(self, path: Path) -> Check:
+        how = self.request, self.result, path, self.part.any_k
+        return template_check.layer(self.target, self.device, *how)
+
+
+@dataclass(frozen=True)
 class CompiledQuantizer(selector.Work):
-    what = "a compiled cast"
+    what = template_check.CAST
     operand: Operand
     sizes: str  # a refusal holds for these alone
+    both_axes: bool = False
 
     def paths(self, chosen: Settings) -> Iterable[Path]:
         usable = levels(self.target, chosen) if patches.takes_templates(self.device) else ()
@@ -72,11 +108,13 @@ class CompiledQuantizer(selector.Work):
         return [*dict.fromkeys(Path("triton", x) for x in configs), Path("unfused")]
 
     def check(self, path: Path) -> Check:
-        return template_check.quantizer(self.target, self.device, self.operand, path)
+        return template_check.quantizer(
+            self.target, self.device, self.operand, path, self.both_axes
+        )
 
 
 def choose(work: selector.Work) -> Choice:
-    under_test = template_check.path_under_test(isinstance(work, CompiledQuantizer))
+    under_test = template_check.path_under_test(work.what)
     return Choice(work, under_test) if under_test else recovery.choose(work)
 
 
@@ -99,10 +137,14 @@ def fake_call(node: Any) -> Call[torch.Tensor]:
     return BINDERS[node.target](*args, **kwargs)
 
 
-def why_not_template(call: Call[torch.Tensor], gemm: Gemm) -> str | None:
+def why_not_template(call: Call[torch.Tensor], gemm: Gemm, target: Target) -> str | None:
     device = call.a.device
-    if gemm.groups:
-        return "a grouped GEMM has no template"
+    if gemm.groups and not target.fuses_layers:
+        return f"a grouped GEMM has no template on {target.name}"
+    if gemm.groups and (gemm.groups.cut != "m" or holds(gemm.groups.count == 0)):
+        return "a grouped GEMM has a template only where offsets divide A's rows"
+    if gemm.groups and "swizzled" in (gemm.a.grid.layout, gemm.b.grid.layout):
+        return "a grouped GEMM with swizzled scales has no template"
     if device.type == "npu" and npu_backend() != "default":
         return f"torch_npu's {npu_backend()} backend takes no Triton template"
     if device.type == "cpu" and config.cpu_backend != "triton":
@@ -135,20 +177,32 @@ def traced_work(
     )
     memory = Memory(inline or a[0], b[0], (inline or a[1]) and b[1], inline, a[2] and b[2])
     typical = replace(gemm, m=_typical(gemm.m), n=_typical(gemm.n), k=_typical(gemm.k))
+    if gemm.groups:
+        typical = replace(typical, groups=replace(gemm.groups, count=_typical(gemm.groups.count)))
     request = replace(Request.of(call, typical, memory), epilogue=epilogues.may_follow(node))
     return CompiledGemm(target, call.a.device, request, any_k=not _is_static(gemm.k))
+
+
+def layer_work(
+    part: CompiledGemm, width: Any, gated: bool, span: int, result: torch.dtype
+) -> CompiledLayer:
+    gemm = replace(part.request.gemm, n=_typical(width))
+    request = replace(part.request, gemm=gemm, epilogue=True, gated=gated, result_span=span)
+    return CompiledLayer(part.target, part.device, part, request, result)
 
 
 def _layout(
     target: Target, data: torch.Tensor, scale: torch.Tensor, operand: Operand, k: Any, is_ours: bool
 ) -> tuple[bool, bool, bool]:
     """Whether the data is K-major, whether it is aligned, and whether its scales are K-major."""
-    grid, inner = operand.grid, contiguous_dim(data.shape, data.stride(), operand.k_dim)
-    sizes = [k, data.stride(1 - operand.k_dim), data.storage_offset()]
+    grid = operand.grid
+    inner = contiguous_dim(data.shape[-2:], data.stride()[-2:], operand.k_dim)
+    sizes = [k, data.stride(-1 - operand.k_dim), data.storage_offset()]
     sizes = sizes[:1] if is_ours or inner is None else sizes  # the lowering then has a fresh one
     aligned = target.guards_alignment and all(holds(x % ALIGNMENT == 0) for x in sizes)
     has_blocks = operand.recipe.span != 0 and _is_static(k) and grid.layout != "swizzled"
-    scales_k_major = has_blocks and (is_ours or is_k_major(grid, scale.stride(1 - grid.transposed)))
+    along_k = -1 - grid.transposed - (grid.layout == "pairs")
+    scales_k_major = has_blocks and (is_ours or is_k_major(grid, scale.stride(along_k)))
     return is_ours or inner != 1 - operand.k_dim, aligned, scales_k_major
 
 

@@ -32,24 +32,26 @@ def lower_scaled_mm(op: OpOverload, *args: Any, **kwargs: Any) -> ir.TensorBox |
     gemm, target = describe(fake), backends.target_for(device)
     if target is None:
         return eager_op(*args, **kwargs)
-    if reason := routing.why_not_template(fake, gemm):
+    if reason := routing.why_not_template(fake, gemm, target):
         record.note(op, gemm.recipe, "eager op", reason)
         return eager_op(*args, **kwargs)
     choice = routing.choose(routing.traced_work(node, gemm, target, inline=False))
     if choice.path.config is None:
         record.note_path(op, gemm.recipe, choice.path)
         return eager_op(*args, **kwargs)
-    scales, blocks, leaves = [], [], {}
+    scales: list[Any] = []
+    blocks, leaves = [], {}
     for operand, scaling in ((gemm.a, call.scaling_a), (gemm.b, call.scaling_b)):
         scale, block = scaling.split(has_blocks=bool(gemm.span))
         axes = Axes.ROWS if operand.recipe is Recipe.ROWWISE else Axes.NONE
         leaf = Expr("leaf", (), torch.float32, axes)
-        if scale is not None:
-            leaves[leaf] = buffers.vector(scale)
-        scales.append(None if scale is None else leaf)
+        if scale is not None and not gemm.groups:  # whose scheduler moves the scale's address
+            leaves[leaf], scale = buffers.vector(scale), leaf
+        scales.append(scale)
         blocks.append(block)
     finish = call.bias, call.scale_result
     sources = Sources(call.a, call.b, scales[0], scales[1], leaves, *finish, *blocks)
+    sources.offs = call.offs
     return lower_gemm(op, gemm, choice, sources)
 
 
@@ -57,20 +59,22 @@ def lower_gemm(op: object, gemm: Gemm, choice: Choice, sources: Sources) -> ir.T
     """For a choice of a template."""
     work, configs = choice.work, [choice.path.config]
     # Split-K is two kernels, which Inductor cannot time as one.
-    if (config.max_autotune or config.max_autotune_gemm) and configs[0].split_k == 1:
+    # And Inductor would time a grouped GEMM on random offsets.
+    can_time = configs[0].split_k == 1 and not gemm.groups
+    if (config.max_autotune or config.max_autotune_gemm) and can_time:
         configs = routing.tiles_to_time(choice)
         reason = f"timed {len(configs)} tiles for {work.target.name}"
         record.note(op, gemm.recipe, "template", reason)
     else:
         record.note_path(op, gemm.recipe, choice.path, "template")
     layout = ir.FixedLayout(work.device, gemm.out_dtype, [*map(buffers.as_sympy, gemm.out_shape)])
-    out = render_gemm(choice, gemm, _lay_out(sources, gemm, choice), configs, layout)
+    out = render_gemm(choice, gemm, lay_out(sources, gemm, choice), configs, layout)
     # A tile chosen with no epilogue in mind takes none, not even an unrelated op of its size.
     epilogues.limit(out, choice, [x.tile for x in configs if work.request.epilogue])
     return out
 
 
-def _lay_out(sources: Sources, gemm: Gemm, choice: Choice) -> Sources:
+def lay_out(sources: Sources, gemm: Gemm, choice: Choice) -> Sources:
     """As the choice expects them."""
     chosen, aligned = choice.path.config, choice.work.request.memory.aligned
     changes: dict[str, Any] = {}
@@ -78,14 +82,17 @@ def _lay_out(sources: Sources, gemm: Gemm, choice: Choice) -> Sources:
         ("a", gemm.a, chosen.a_k_major),
         ("b", gemm.b, chosen.b_k_major),
     ):
-        if not isinstance(data := getattr(sources, side), Expr):
+        if isinstance(data := getattr(sources, side), ir.IRNode):
             changes[side] = buffers.rows_by_k(
                 data, operand.k_dim, k_major, aligned, chosen.emulated
             )
         if (blocks := getattr(sources, f"blocks_{side}")) is not None:
             needs_k_major = chosen.multiply == "dot_scaled"
-            changes[f"blocks_{side}"] = buffers.block_scales(blocks, operand.grid, needs_k_major)
-    scale_result = sources.scale_result if gemm.out_dtype in FP8_DTYPES else None
-    for name, tensor in (("bias", sources.bias), ("scale_result", scale_result)):
-        changes[name] = None if tensor is None else buffers.vector(tensor)
+            how = operand.grid, needs_k_major, side == "b" and gemm.groups is not None
+            changes[f"blocks_{side}"] = buffers.block_scales(blocks, *how)
+    if gemm.out_dtype not in FP8_DTYPES:
+        sources = dataclasses.replace(sources, scale_result=None)
+    for name in "scale_a", "scale_b", "bias", "scale_result", "offs":
+        if isinstance(tensor := getattr(sources, name), ir.IRNode):
+            changes[name] = buffers.vector(tensor)
     return dataclasses.replace(sources, **changes)

@@ -41,15 +41,17 @@ def gated(gate: Expected, up: Expected, act_fn: str) -> Interval:
     return rounded(low, gate.dtype), rounded(high, gate.dtype)
 
 
-def quantized(x: Interval, recipe: str, static: float | None = None) -> Interval:
+def quantized(
+    x: Interval, recipe: str, static: float | None = None, dtype: torch.dtype = E4M3
+) -> Interval:
     """What data times scale may be, once values within these bounds have been quantised."""
     if static is None:
         sizes = np.maximum(0, np.maximum(x[0], -x[1])), np.maximum(-x[0], x[1])
-        grids = (oracle.quantize(torch.from_numpy(size), recipe, E4M3)[1] for size in sizes)
+        grids = (oracle.quantize(torch.from_numpy(size), recipe, dtype)[1] for size in sizes)
         scales: Any = [oracle.per_element(grid, recipe, x[0].shape) for grid in grids]
     else:
         scales = [static]
-    codes = [rounded(rounded(end / scale, FP32), E4M3) for end in x for scale in scales]
+    codes = [rounded(rounded(end / scale, FP32), dtype) for end in x for scale in scales]
     return _hull(*(code * scale for code in _hull(*codes) for scale in scales))
 
 

@@ -9,6 +9,11 @@ from torch_fp8_ascend.scaling.describe import Gemm
 _L2_BYTES, _FP8_PRODUCTS = 100, 8192  # a cycle
 # The vector cores' cycles for each element of a tile, by the span of K that shares a scale.
 _RESCALING = {0: 0, 16: 0, 32: 1 / 700, 128: 1 / 8192}
+HBM_BYTES = 890  # a cycle, for a whole 950
+# The vector cores' cycles for each element of K, to normalise and quantise 16 rows; by the span.
+PROLOGUE = {0: 5.1, 128: 5.1, 32: 7.0}
+TWO_MX_LOOPS = 1.35  # L1 cannot double the buffers of both
+LAUNCH = 8000  # each is assumed to take 5 microseconds to start
 GATHERED = 25  # `dot_scaled` takes this much longer if B must be transposed, byte by byte
 SUMMED_IN_L0C = 2  # not slower, but some compilers get it wrong, so `tune` must choose it
 
@@ -42,7 +47,7 @@ def wide_cost(m: int, n: int) -> tuple[float]:
 
 
 def unpacking_cost(gemm: Gemm, cores: int) -> float:
-    """Of the launches around a 16-bit GEMM. Each is assumed to take 5 microseconds to start."""
+    """Of the launches around a 16-bit GEMM."""
     rows = [gemm.n] if gemm.a.dtype.itemsize == 2 else [gemm.m, gemm.n]
     launches = len(rows) + bool(gemm.span)
-    return sum(rows) * (0.08 if gemm.span else 0.04) / cores + launches * 8000 / gemm.k
+    return sum(rows) * (0.08 if gemm.span else 0.04) / cores + launches * LAUNCH / gemm.k

@@ -13,6 +13,7 @@ from torch_fp8_ascend.backends.request import FusedWork, Request
 from torch_fp8_ascend.backends.target import Target, VectorUnit
 from torch_fp8_ascend.kernels.config import GemmConfig, RoutingConfig, RowConfig, Tile
 from torch_fp8_ascend.scaling.describe import Gemm
+from torch_fp8_ascend.scaling.sizes import cdiv
 
 # Ascend keeps the temporaries of these in registers. Others, such as sin, pow and random numbers,
 # take whole tiles of UB or do not compile. `make ascend-check` compiles each one listed.
@@ -41,6 +42,17 @@ class Ascend(Target):
         if config.multiply != "dot_scaled" or isinstance(tile, UbSumTile):
             return time
         return time * (costs.GATHERED if config.b_k_major else costs.SUMMED_IN_L0C)
+
+    def prologue_pays(self, config: GemmConfig, request: Request) -> bool:
+        """A lone row hides behind the loads of the weight. Sixteen do not."""
+        gemm, weights = request.gemm, 1 + request.gated
+        if config.emulated:  # MX's gathered scales leave no UB to encode in
+            return gemm.span != 32
+        if request.prologue_rows <= 1:
+            return True
+        waves = cdiv(config.tile.count(gemm.m, gemm.n) * config.split_k, self.cores)
+        computing = waves * costs.PROLOGUE[gemm.span] / config.split_k
+        return weights * gemm.k * (computing - gemm.n / costs.HBM_BYTES) <= costs.LAUNCH
 
     def admits(self, tile: Tile, work: FusedWork) -> bool:
         # A gather or a transposed access becomes a scalar loop. A byte is ample for a vector.
@@ -102,6 +114,7 @@ def ascend_950(cube_cores: int) -> Ascend:
         vendor=cann,
         self_check=True,
         largest_split_tile=16 * 128,
+        launch_cost=costs.LAUNCH,
     )
 
 
@@ -119,4 +132,5 @@ def ascend_910b(cube_cores: int) -> Ascend:
         fp8="emulated",
         self_check=True,
         largest_split_tile=16 * 128,
+        launch_cost=costs.LAUNCH,
     )

@@ -37,6 +37,9 @@ def tiles(request: Request, multiply: Multiply) -> list[Tile]:
 def _layer_tiles(request: Request, multiply: Multiply) -> list[Tile]:
     gemm = request.gemm
     shapes = [(16, 32), (16, 64), (64, 32), (64, 64), (128, 32), (128, 64)]
-    if gemm.b.recipe in (Recipe.BLOCK_1X128, Recipe.BLOCK_1X32):  # gathered scales fill UB
+    # Gathered scales fill UB.
+    if request.prologue_rows or gemm.b.recipe in (Recipe.BLOCK_1X128, Recipe.BLOCK_1X32):
         shapes = shapes[:2]
+    elif request.epilogue and gemm.span:  # a compiled activation has more temporaries than ours
+        shapes = shapes[:3]
     return [Tile(m, n, gemm.step or 128, tile_cost(gemm, multiply, m, n)) for m, n in shapes]

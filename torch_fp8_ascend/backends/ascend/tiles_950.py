@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from torch_fp8_ascend.backends.ascend import tiles_910b
-from torch_fp8_ascend.backends.ascend.costs import tile_cost
+from torch_fp8_ascend.backends.ascend.costs import TWO_MX_LOOPS, tile_cost
 from torch_fp8_ascend.backends.ascend.forms import BufferedTile, UbSumTile, unpacked_tiles
 from torch_fp8_ascend.backends.ascend.tiles_910b import EPILOGUE_BYTES
 from torch_fp8_ascend.backends.request import DECODE_ROWS, Request
@@ -42,14 +42,18 @@ def _layer_tiles(request: Request, multiply: Multiply) -> list[Tile]:
         shapes = shapes[:2]
     elif gemm.span == 32 and multiply != "dot_scaled":
         shapes = shapes[:4]
-    form, k = Tile, gemm.step or (128 if upcast else 512)
-    if multiply == "dot_scaled":
-        form, k = UbSumTile, 512
-    return [form(m, n, k, tile_cost(gemm, multiply, m, n)) for m, n in shapes]
+    k = 128 if upcast else 256 if request.prologue_rows else 512
+    costs = {shape: tile_cost(gemm, multiply, *shape)[0] for shape in shapes}
+    if multiply != "dot_scaled":
+        return [Tile(m, n, gemm.step or k, (cost,)) for (m, n), cost in costs.items()]
+    costs[128, 128] = costs.get((128, 128), 0) * (TWO_MX_LOOPS if request.gated else 1)
+    return [UbSumTile(m, n, k, (costs[m, n],)) for m, n in shapes]
 
 
 def _other_forms(request: Request, multiply: Multiply) -> list[Tile]:
     gemm, memory = request.gemm, request.memory
+    if request.prologue_rows and multiply == "dot_scaled":
+        return [UbSumTile(DECODE_ROWS, n, 256, cost=()) for n in (64, 128)]
     if (gemm.groups and request.cut != "m") or request.prologue_rows:
         return []
     may_fill_ub = gemm.out_dtype.itemsize == 2 and not (request.epilogue or gemm.groups)
@@ -68,7 +72,8 @@ def _plain_tiles(request: Request, multiply: Multiply) -> list[Tile]:
     upcast, step = multiply == "upcast", request.gemm.step
     wanted = EPILOGUE_BYTES if request.epilogue else request.gemm.out_dtype.itemsize
     if multiply == "dot_scaled":  # this leaves half of each memory spare
-        return [_tile(m, n, 256, False) for m, n in _SHAPES if n <= 128]
+        shapes = [(m, n) for m, n in _SHAPES if m == DECODE_ROWS or not request.prologue_rows]
+        return [_tile(m, n, 256, False) for m, n in shapes if n <= 128]
     if step:
         return [x for x in _block_tiles(request, step, upcast) if x.epilogue_room >= wanted]
     if request.prologue_rows:  # computing A takes UB too, so these are narrower and shorter

@@ -109,4 +109,5 @@ def hopper(multiprocessors: int) -> Hopper:
         mixed_dot=True,
         guards_alignment=True,
         inline_quantize_limit=limit,
+        fuses_layers=False,  # they have not been timed against Hopper's own loops
     )

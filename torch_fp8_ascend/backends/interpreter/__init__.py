@@ -17,9 +17,9 @@ _TILES = (Tile(16, 256, 256, cost=(1.0,)), Tile(128, 128, 256, cost=(1.5,)))
 
 def _tiles(request: Request, multiply: Multiply) -> list[Tile]:
     tiles, step = _TILES[:1] if request.prologue_rows else _TILES, request.gemm.step
-    if step is None or multiply == "dot_scaled":
-        return list(tiles)
-    return [replace(tile, n=128, k=step) for tile in tiles]
+    if step and multiply != "dot_scaled":
+        return [replace(tile, n=128, k=step) for tile in tiles]
+    return [replace(tile, n=128) if request.result_span else tile for tile in tiles]
 
 
 _VECTOR = VectorUnit(programs=4, block=4096, longest_row=4096, scan_block=4096)

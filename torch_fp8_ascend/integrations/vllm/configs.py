@@ -56,7 +56,7 @@ class _Config:
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         is_linear = isinstance(layer, LinearBase)
         stored = (is_linear or isinstance(layer, RoutedExperts)) and self.format_of(layer, prefix)
-        target = backends.target_for(torch.device("npu", torch.npu.current_device()))
+        target = backends.target_for(torch.device("npu", torch.accelerator.current_device_index()))
         if not stored or target is None:
             return self.stock_method(layer, prefix)
         if not is_linear and (reason := experts.obstacle(layer.moe_config)):

@@ -7,9 +7,9 @@ import torch
 
 from torch_fp8_ascend.kernels.assembly import Function, assemble
 from torch_fp8_ascend.kernels.config import ExpertsConfig
-from torch_fp8_ascend.kernels.experts import routing
+from torch_fp8_ascend.kernels.experts import epilogues, routing
 from torch_fp8_ascend.kernels.experts.scheduler import experts_mm_kernel
-from torch_fp8_ascend.kernels.gemm import epilogues, gating, scales
+from torch_fp8_ascend.kernels.gemm import scales
 from torch_fp8_ascend.kernels.gemm.builder import GemmBuilder
 from torch_fp8_ascend.kernels.launch import Launch
 from torch_fp8_ascend.kernels.quantize.formula import mx_scale_by_bits
@@ -83,9 +83,9 @@ class ExpertsBuilder:
             store, given = epilogues.store_cast, {"scale_result": rows.scale}
         elif out.dtype in FP8_MAX:
             store, given = epilogues.store_quantized, {"out2": written}
-        parts = self.quantizing | {"EPILOGUE": gating.gate, "STORE": store}
-        parts["ACTIVATION"] = gating.ACTIVATIONS[mixture.act_fn]
-        parts["ROUND"] = gating.ROUNDINGS[mixture.dtype]
+        parts = self.quantizing | {"EPILOGUE": epilogues.gate, "STORE": store}
+        parts["ACTIVATION"] = epilogues.ACTIVATIONS[mixture.act_fn]
+        parts["ROUND"] = epilogues.ROUNDINGS[mixture.dtype]
         if mixture.recipe is Recipe.BLOCK_128X128 and mixture.intermediate % 128:
             parts["BLOCK_SCALE_B"] = scales.load_128x128_unaligned  # up starts inside a block
         launch = self._gemm(builder, self.first, out, parts, GATED=True, **given)

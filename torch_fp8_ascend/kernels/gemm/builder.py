@@ -62,6 +62,7 @@ class GemmBuilder:
             "MAIN_LOOP": self._main_loop(),
             "DOT": dots.fp4_dot if gemm.b.dtype == FP4 else dot,
             "MX_DOT": dots.mx_dot,
+            "CODES_A": scales.load_codes,
             "RESCALE": by_e8m0 if gemm.span == 32 else rescaling.by_fp32,
             "EPILOGUE": epilogues.store if config.split_k == 1 else epilogues.store_partial,
         }

@@ -32,9 +32,9 @@ def compute_tile(
         row_stride_a, k_stride_a = tl.cast(row_stride_a, tl.int64), tl.cast(k_stride_a, tl.int64)
         row_stride_b, k_stride_b = tl.cast(row_stride_b, tl.int64), tl.cast(k_stride_b, tl.int64)
         stride_out = tl.cast(stride_out, tl.int64)
-    rows, columns = M, N
+    m_scaled, n_scaled = M, N
     if is_summed is not None:  # an empty sum's scales may be infinite. A limit of 0 loads them as 1
-        rows, columns = tl.where(is_summed, M, 0), tl.where(is_summed, N, 0)
+        m_scaled, n_scaled = tl.where(is_summed, M, 0), tl.where(is_summed, N, 0)
     biased = N if has_bias is None else tl.where(has_bias, N, 0)
     first = MAIN_LOOP(a, b, stride_a, stride_b, m0, n0, M, N, k_start, k_stop,
                       blocks_a, row_stride_a, k_stride_a, blocks_b, row_stride_b, k_stride_b,
@@ -46,10 +46,10 @@ def compute_tile(
         second = MAIN_LOOP(a, b2, stride_a, stride_b, m0, n0 + shift, M, N + shift, k_start, k_stop,
                            blocks_a, row_stride_a, k_stride_a, blocks_b2, row_stride_b, k_stride_b,
                            BLOCK_M=BLOCK_M, BLOCK_N=BLOCK_N, BLOCK_K=BLOCK_K, STAGES=STAGES)
-        second = apply_scales(second, scale_a, scale_b2, m0, n0 + shift, rows, columns + shift,
-                              BLOCK_M=BLOCK_M, BLOCK_N=BLOCK_N)
+        second = apply_scales(second, scale_a, scale_b2, m0, n0 + shift, m_scaled,
+                              n_scaled + shift, BLOCK_M=BLOCK_M, BLOCK_N=BLOCK_N)
         second = add_bias(second, bias2, n0 + shift, biased + shift)
-    first = apply_scales(first, scale_a, scale_b, m0, n0, rows, columns,
+    first = apply_scales(first, scale_a, scale_b, m0, n0, m_scaled, n_scaled,
                          BLOCK_M=BLOCK_M, BLOCK_N=BLOCK_N)
     if poison is not None:
         first += poison

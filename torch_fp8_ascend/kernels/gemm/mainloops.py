@@ -9,10 +9,11 @@ import triton.language as tl
 
 from torch_fp8_ascend.kernels.codecs import decode_e4m3
 from torch_fp8_ascend.kernels.gemm.dots import fp4_dot
-from torch_fp8_ascend.kernels.gemm.scales import along
+from torch_fp8_ascend.kernels.gemm.scales import along, load_codes
 from torch_fp8_ascend.kernels.slots import (
     BLOCK_SCALE_A,
     BLOCK_SCALE_B,
+    CODES_A,
     DOT,
     LOAD_A,
     LOAD_B,
@@ -120,15 +121,12 @@ def dot_scaled_loop(
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
 ) -> tl.tensor:
     """MX on the matrix unit, for operands of one type whose scales are contiguous along K."""
-    m, n = m0 + tl.arange(0, BLOCK_M)[:, None], n0 + tl.arange(0, BLOCK_N)[:, None]
     acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for k0 in tl.range(k_start, k_stop, BLOCK_K, num_stages=STAGES):
-        block = k0 // 32 + tl.arange(0, BLOCK_K // 32)[None, :]
-        inside = block < k_stop // 32
         w = LOAD_B(b, stride_b, n0, k0, N, k_stop, ROWS=BLOCK_N, COLUMNS=BLOCK_K)
-        codes_w = tl.load(blocks_b + n * row_stride_b + block, (n < N) & inside, 127)
+        codes_w = load_codes(blocks_b, row_stride_b, n0, k0, N, k_stop, BLOCK_N, BLOCK_K)
         x = LOAD_A(a, stride_a, m0, k0, M, k_stop, ROWS=BLOCK_M, COLUMNS=BLOCK_K)
-        codes_x = tl.load(blocks_a + m * row_stride_a + block, (m < M) & inside, 127)
+        codes_x = CODES_A(blocks_a, row_stride_a, m0, k0, M, k_stop, BLOCK_M, BLOCK_K)
         acc = MX_DOT(acc, x, w, codes_x, codes_w)
     return acc
 # fmt: on

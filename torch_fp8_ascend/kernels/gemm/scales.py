@@ -75,6 +75,17 @@ def load_128x128_unaligned(
     last = (tl.minimum(row0 + ROWS, rows) - 1) // 128
     is_first = row0 + tl.arange(0, ROWS) < last * 128
     return tl.where(is_first, first, tl.load(scales + last * row_stride))
+
+
+@triton.jit
+def load_codes(
+    scales: tl.tensor, row_stride: tl.tensor, row0: tl.tensor, k0: tl.tensor, rows: tl.tensor,
+    K: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """The MX scales of a whole [ROWS, COLUMNS] block, as `dot_scaled` takes them."""
+    row = row0 + tl.arange(0, ROWS)[:, None]
+    block = k0 // 32 + tl.arange(0, COLUMNS // 32)[None, :]
+    return tl.load(scales + row * row_stride + block, (row < rows) & (block < K // 32), 127)
 # fmt: on
 
 

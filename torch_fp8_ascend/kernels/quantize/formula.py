@@ -76,34 +76,20 @@ def quantize_spans(
     return tl.reshape(data, x.shape), tl.reshape(scales, [x.shape[0], x.shape[1] // SPAN])
 
 
-@triton.jit
-def quantize_tile(
-    x: tl.tensor, out: tl.tensor, SPAN: tl.constexpr, LIMIT: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The same for a GEMM's tile, of which each of a 950's two vector cores should take half.
+# For a GEMM's epilogue. After a bitcast there, one of a 950's two vector cores does the work of
+# both, in the main loop too. So these have none.
 
-    After a bitcast of the tile, one core takes all of it, in the main loop too. So this has none.
-    """
-    spans = x if x.shape[1] == SPAN else tl.reshape(x, [x.shape[0], x.shape[1] // SPAN, SPAN])
-    size = tl.abs(spans)
-    amax = tl.max(size, -1) + tl.sum(tl.minimum(size, 0.0, propagate_nan=tl.PropagateNan.ALL), -1)
-    if SPAN == 32:
-        codes, factor = mx_scale_by_floats(amax, LIMIT=LIMIT)
-        scales = codes.to(tl.int32).to(tl.uint8)
-        data = downcast(spans * tl.expand_dims(factor, -1), out, LIMIT=LIMIT)
-    else:
-        scales = scale_for(amax, LIMIT=LIMIT)
-        data = to_fp8(spans, tl.expand_dims(scales, -1), out, LIMIT=LIMIT)
-    if x.shape[1] == SPAN:
-        scales = scales[:, None]
-    else:
-        data = tl.reshape(data, x.shape)
-    return data, scales
+
+@triton.jit
+def largest_magnitude(x: tl.tensor) -> tl.tensor:
+    """Along the last axis. The sum is 0, or else the NaN that tl.max drops."""
+    size = tl.abs(x)
+    return tl.max(size, -1) + tl.sum(tl.minimum(size, 0.0, propagate_nan=tl.PropagateNan.ALL), -1)
 
 
 @triton.jit
 def mx_scale_by_floats(amax: tl.tensor, LIMIT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """As `mx_scale_for`, with a code in fp32. Rounding to bf16 makes a power of two exact."""
+    """As `mx_scale_for`. Rounding to bf16 makes a power of two exact."""
     TOP: tl.constexpr = 8 if LIMIT == 448 else 15
     bounded = tl.minimum(tl.maximum(amax, 2.0 ** (TOP - 126)), 3.4e38)
     nearest = tl.floor(tl.log(bounded) * 1.442695 + 0.5)
@@ -111,4 +97,5 @@ def mx_scale_by_floats(amax: tl.tensor, LIMIT: tl.constexpr) -> tuple[tl.tensor,
     is_below = tl.where(amax * factor < 2.0**TOP, 1.0, 0.0)
     code = nearest - is_below + (127 - TOP)
     factor = tl.minimum(factor + factor * is_below, 2.0**126)
-    return tl.where(amax >= 0.0, code, 255.0), tl.where(amax >= 0.0, factor, 0.0)
+    code = tl.where(amax >= 0.0, code, 255.0).to(tl.int32).to(tl.uint8)
+    return code, tl.where(amax >= 0.0, factor, 0.0)

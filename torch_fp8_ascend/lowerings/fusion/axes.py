@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from torch_fp8_ascend.lowerings.expressions import SPAN, Axes
+from torch_fp8_ascend.lowerings.expressions import Axes
 from torch_fp8_ascend.scaling.sizes import cdiv
 
 Labels = tuple[Axes, ...]
@@ -66,7 +66,7 @@ def lies_in_columns(tensor: torch.Tensor, labels: Labels) -> bool:
 class Matrix:
     rows: Any
     k: Any
-    blocked: bool = False  # its scales change along K
+    span: int = 0  # the elements that share a scale, where scales change along K
 
     def __eq__(self, other: Any) -> bool:
         """With no guard on a dynamic size."""
@@ -75,14 +75,22 @@ class Matrix:
     def checked(self, shape: Sequence[Any], labels: Sequence[Axes]) -> Labels:
         """Drops the labels of size-1 dimensions. The rest must span all rows, all K, or none."""
         kept = tuple(Axes.NONE if equal(s, 1) else x for s, x in zip(shape, labels, strict=True))
-        blocks = cdiv(self.k, SPAN)
-        extents = {Axes.ROWS: self.rows, Axes.K: self.k, Axes.BLOCKS: blocks, Axes.LANES: SPAN}
+        blocks = cdiv(self.k, self.span or 1)
+        extents = {Axes.ROWS: self.rows, Axes.K: self.k, Axes.BLOCKS: blocks, Axes.LANES: self.span}
         extents |= {Axes.NONE: 1, ROW_BLOCKS: self.rows * blocks}
         for axis in set(kept) & extents.keys():
             sizes = [size for size, label in zip(shape, kept, strict=True) if label == axis]
             require(equal(math.prod(sizes), extents[axis]))
         require(all(sum(part in x for x in kept) <= 1 for part in (Axes.BLOCKS, Axes.LANES)))
         return kept
+
+    def of_rows(self, shape: Sequence[Any], last: Axes = Axes.K) -> Labels:
+        """For a tensor whose leading dimensions are the rows."""
+        return self.checked(shape, [*[Axes.ROWS] * (len(shape) - 1), last])
+
+    def of_mx_scale(self, shape: Sequence[Any]) -> Labels:
+        """Its blocks come in pairs, and the last may be padding."""
+        return *self.of_rows([*shape[:-2], 1])[:-1], Axes.BLOCKS, Axes.BLOCKS
 
     def broadcast_from(self, shape: Sequence[Any], labels: Labels) -> Labels:
         return self.checked(shape, labels[len(labels) - len(shape) :])
@@ -95,13 +103,13 @@ class Matrix:
         if along_k and rows_then_k(tuple(order)) != list(range(len(order))):
             require(order[0] == along_k)
             source[wide[0]] = along_k
-        elif along_k == Axes.K and not (self.blocked and equal(shape[wide[-1]], SPAN)):
+        elif along_k == Axes.K and not (self.span and equal(shape[wide[-1]], self.span)):
             source[wide[-1]] = Axes.K
         elif along_k:
             if Axes.LANES in along_k:
                 source[wide.pop()] = Axes.LANES
             if Axes.BLOCKS in along_k:
-                alone = equal(shape[wide[-1]], cdiv(self.k, SPAN))
+                alone = equal(shape[wide[-1]], cdiv(self.k, self.span))
                 source[wide[-1]] = Axes.BLOCKS if alone else ROW_BLOCKS
         return self.checked(shape, source)
 

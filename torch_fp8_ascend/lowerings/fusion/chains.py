@@ -15,6 +15,7 @@ from torch.fx import Node
 
 from torch_fp8_ascend.lowerings.epilogues import is_pointwise
 from torch_fp8_ascend.lowerings.expressions import Axes, Expr, find
+from torch_fp8_ascend.lowerings.fusion import rewriting
 from torch_fp8_ascend.lowerings.fusion.axes import Labels, Matrix, lies_in_columns, lies_in_rows
 from torch_fp8_ascend.lowerings.fusion.reader import RESHAPES, Reader, packet
 from torch_fp8_ascend.ops.schemas import BINDERS
@@ -97,6 +98,19 @@ class Chain:
         base = viewed_node(node)
         return self.interior[node][1], None if self._is_only_read(base) else base
 
+    def outputs_for(self, nodes: Sequence[Node]) -> tuple[list[Expr], Callable[..., list[Any]]]:
+        """What a kernel must store, and what makes the nodes' values of those matrices."""
+        keys = list(map(self.buffer_for, nodes))
+        distinct = list(dict.fromkeys(keys))
+
+        def shaped(matrices: Sequence[Any]) -> list[Any]:
+            return [
+                rewriting.as_node_shape(matrices[distinct.index(key)], node, self.interior[node][0])
+                for node, key in zip(nodes, keys, strict=True)
+            ]
+
+        return [expr for expr, _ in distinct], shaped
+
     def is_differentiated_maximum(self, node: Node) -> bool:
         """Its gradient compares it with values that Inductor recomputes, to other last bits."""
         maxima = find([self.interior[node][1]], "row_amax") if packet(node) in _MAXIMA else []
@@ -119,8 +133,8 @@ class Chain:
     def _is_only_read(self, node: Node) -> bool:
         return all(
             self._is_only_read(user)
-            if _is_alias(user)
-            else user in self.interior or is_gemm(user) or _is_pointwise(user)
+            if is_alias(user)
+            else user in self.interior or is_gemm(user) or is_elementwise(user)
             for user in node.users
         )
 
@@ -170,31 +184,32 @@ def is_gemm(node: Node) -> bool:
     return node.target in BINDERS or "fp8_ascend_gemm" in node.meta
 
 
-def follows_gemm(node: Node) -> bool:
+def follows_gemm(node: Node, through_slices: bool = False) -> bool:
     """Whether only reshapes and pointwise ops lie between a GEMM and this node."""
     seen, pending = set(), deque([node])
     while pending:
         node = pending.popleft()  # nearest first: a residual leads back through every layer
         if is_gemm(node):
             return True
-        if node not in seen and (packet(node) in RESHAPES or _is_pointwise(node)):
+        moves_nothing = is_alias(node) if through_slices else packet(node) in RESHAPES
+        if node not in seen and (moves_nothing or is_elementwise(node)):
             seen.add(node)
             pending.extend(node.all_input_nodes)
     return False
 
 
-def _is_pointwise(node: Node) -> bool:
+def is_elementwise(node: Node) -> bool:
     return isinstance(node.target, OpOverload) and is_pointwise(node.target)
 
 
-def _is_alias(node: Node) -> bool:
+def is_alias(node: Node) -> bool:
     op = node.target
     return op is operator.getitem or (isinstance(op, OpOverload) and is_view(op))
 
 
 def viewed_node(node: Node) -> Node:
     """The node whose memory this one looks at."""
-    while _is_alias(node):
+    while is_alias(node):
         node = node.all_input_nodes[0]
     return node
 

@@ -28,7 +28,7 @@ def _device_uses_erf(device: torch.device) -> bool:
 
 def expanded(node: Any) -> Node | None:
     device, op = node.meta["val"].device, functools.partial(insert_op, node)
-    if device.type != "npu" or not follows_gemm(node.args[0]):
+    if device.type != "npu" or not follows_gemm(node.args[0], through_slices=True):
         return None
     mul, add = aten.mul.Tensor, aten.add.Tensor
     x = op(CONVERT, node.args[0], torch.float32)

@@ -1,7 +1,6 @@
 """Moves work into a GEMM: the arithmetic on its scales, and at decode sizes all of A's chain."""
 
-from collections.abc import Container
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
@@ -9,74 +8,24 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import StrictMinMaxConstraint, statically_known_true
 
 from torch_fp8_ascend.backends.request import DECODE_ROWS
-from torch_fp8_ascend.backends.target import Target
-from torch_fp8_ascend.lowerings import routing
 from torch_fp8_ascend.lowerings.expressions import (
     REDUCTIONS,
     ROW_REDUCTIONS,
-    SPAN,
     Axes,
     find,
     walk,
 )
 from torch_fp8_ascend.lowerings.fusion import chains, rewriting
-from torch_fp8_ascend.lowerings.fusion.axes import Matrix
-from torch_fp8_ascend.lowerings.fusion.chains import Chain, Root
+from torch_fp8_ascend.lowerings.fusion.chains import Chain
+from torch_fp8_ascend.lowerings.fusion.sites import Site
 from torch_fp8_ascend.lowerings.gemm_template import Sources
 from torch_fp8_ascend.lowerings.recovery import Choice
 from torch_fp8_ascend.lowerings.scaled_mm import lower_gemm
-from torch_fp8_ascend.ops.schemas import BINDERS
 from torch_fp8_ascend.runtime import record
-from torch_fp8_ascend.scaling.call import Call
-from torch_fp8_ascend.scaling.describe import Gemm
-from torch_fp8_ascend.scaling.recipes import Recipe
 from torch_fp8_ascend.scaling.sizes import holds
 
 # Loaded matrices and reductions. Each takes a block of UB beside the GEMM's own.
 _MAX_INLINE_BLOCKS = 5
-
-
-@dataclass(eq=False)
-class Site:
-    """A GEMM node that could become a template."""
-
-    node: Node
-    gemm: Gemm
-    target: Target
-    quantized: set[str] = field(default_factory=set)  # the operands that a kernel of ours writes
-
-    @property
-    def call(self) -> Call[Node]:
-        return BINDERS[self.node.target](*self.node.args, **self.node.kwargs)  # type: ignore[index]
-
-    def choose(self, inline: bool) -> Choice:
-        work = routing.traced_work(self.node, self.gemm, self.target, inline, self.quantized)
-        return routing.choose(work)
-
-    def has_chain(self, name: str) -> bool:
-        """Whether we can read how this operand is quantised."""
-        return getattr(self.gemm, name).recipe is not Recipe.BLOCK_128X128
-
-    def side(self, name: str) -> tuple[Matrix, Root, Root]:
-        """An operand's sizes, and its data and scale as the roots of a chain."""
-        call, gemm = self.call, self.gemm
-        rows, operand, data, scaling = (
-            (gemm.m, gemm.a, call.a, call.scaling_a)
-            if name == "a"
-            else (gemm.n, gemm.b, call.b, call.scaling_b)
-        )
-        blocked = bool(gemm.span) and not statically_known_true(gemm.k <= SPAN)
-        matrix, (scale,) = Matrix(rows, gemm.k, blocked), scaling.tensors
-        labels = (Axes.ROWS, Axes.K) if operand.k_dim == 1 else (Axes.K, Axes.ROWS)
-        scale_shape = scale.meta["val"].shape
-        scale_labels = [Axes.ROWS] * len(scale_shape)
-        if blocked:
-            scale_labels[0 if operand.grid.transposed else 1] = Axes.BLOCKS
-        return (
-            matrix,
-            (data, matrix.checked(data.meta["val"].shape, labels)),
-            (scale, matrix.checked(scale_shape, scale_labels)),
-        )
 
 
 def inline_chain(site: Site, decode_gemms: Container[Node], cuts: set[Node]) -> Chain | None:
@@ -95,7 +44,11 @@ def inline_chain(site: Site, decode_gemms: Container[Node], cuts: set[Node]) -> 
             and not find([expr], *REDUCTIONS)
         ]
 
-    if not site.has_chain("a") or statically_known_true(site.gemm.m > DECODE_ROWS):
+    if (
+        site.gemm.groups
+        or not site.has_chain("a")
+        or statically_known_true(site.gemm.m > DECODE_ROWS)
+    ):
         return None
     matrix, *roots = site.side("a")
     chain = chains.read_chain(matrix, roots, to_cut, cuts)
@@ -149,34 +102,58 @@ def scale_chain(site: Site, side: str) -> Chain:
     return chains.read_chain(matrix, [root], lambda chain: [root[0]])
 
 
-def fuse(site: Site, choice: Choice, inline: Chain | None) -> None:
-    """Replace the GEMM by a node that takes the leaves of its chains."""
-    node, gemm, call = site.node, site.gemm, site.call
-    # Block scales are read from memory, unless they come from the chain.
-    side_a = inline or (None if gemm.span else scale_chain(site, "a"))
-    side_b = None if gemm.span else scale_chain(site, "b")
-    leaves, op = [leaf for side in (side_a, side_b) if side for leaf in side.leaves], node.target
+def sources_of(site: Site, inline: Chain | None) -> tuple[list[Any], Callable[..., Sources]]:
+    """The nodes that the template reads, and what makes its sources of their lowered values."""
+    gemm, call = site.gemm, site.call
+    # Scales that the kernel must find by a block, a group or a weight are read from memory.
+    in_memory = gemm.span or gemm.groups
+    side_a = inline or (None if in_memory else scale_chain(site, "a"))
+    side_b = None if in_memory or site.layer else scale_chain(site, "b")
+    leaves = [leaf for side in (side_a, side_b) if side for leaf in side.leaves]
 
-    def fused_scaled_mm(a: Any, b: Any, *tensors: Any) -> Any:
-        sources = Sources(
+    def make(a: Any, b: Any, of_a: Any, of_b: Any, *rest: Any) -> Sources:
+        (bias, result, offs), given = rest[:3], (of_a, of_b)
+        scales, blocks = ((None, None), given) if gemm.span else (given, (None, None))
+        return Sources(
             inline.roots[0] if inline else a,
             b,
-            side_a.roots[-1] if side_a else None,
-            side_b.roots[-1] if side_b else None,
-            rewriting.load_leaves(leaves, tensors[4:], gemm.k),
-            *tensors[:4],
+            side_a.roots[-1] if side_a else scales[0],
+            side_b.roots[-1] if side_b else scales[1],
+            rewriting.load_leaves(leaves, rest[3:], gemm.k),
+            *(bias, result, *blocks, offs),
         )
-        return lower_gemm(op, gemm, choice, sources)
 
-    blocks_a = None if side_a else call.scaling_a.tensors[0]
-    blocks_b = None if side_b else call.scaling_b.tensors[0]
-    args = None if inline else call.a, call.b, call.bias, call.scale_result, blocks_a, blocks_b
-    fused = rewriting.insert_lowering(
-        node, fused_scaled_mm, [*args, *(leaf.value[0] for leaf in leaves)], node.meta["val"]
-    )
+    of_a = None if side_a else call.scaling_a.tensors[0]
+    of_b = None if side_b else call.scaling_b.tensors[0]
+    nodes = [
+        None if inline else call.a,
+        call.b,
+        of_a,
+        of_b,
+        call.bias,
+        call.scale_result,
+        call.offs,
+    ]
+    return nodes + [leaf.value[0] for leaf in leaves], make
+
+
+def fuse(site: Site, choice: Choice, inline: Chain | None) -> None:
+    """Replace the GEMM by a node that takes the leaves of its chains."""
+    (inputs, make_sources), op, gemm = sources_of(site, inline), site.node.target, site.gemm
+
+    def fused_scaled_mm(*tensors: Any) -> Any:
+        return lower_gemm(op, gemm, choice, make_sources(*tensors))
+
+    replace(site, site.node, fused_scaled_mm, inputs, inline)
+
+
+def replace(
+    site: Site, old: Node, lower: Callable[..., Any], inputs: list[Any], inline: Chain | None
+) -> None:
+    fused, op = rewriting.insert_lowering(old, lower, inputs, old.meta["val"]), site.node.target
     # Inductor names a kernel after its `original_aten`.
     fused.meta.update(fp8_ascend_gemm=True, original_aten=op)
-    rewriting.replace(node, fused)
+    rewriting.replace(old, fused)
     if inline:
         joined = "amax, scale and cast" if inline.has(*REDUCTIONS) else "a cast with a given scale"
-        record.note(op, gemm.recipe, "fusion", f"{joined} joined the GEMM")
+        record.note(op, site.gemm.recipe, "fusion", f"{joined} joined the GEMM")

@@ -6,16 +6,25 @@ import torch
 from torch._inductor.pattern_matcher import PatternMatcherPass
 
 from torch_fp8_ascend import backends
-from torch_fp8_ascend.lowerings.expressions import SPAN
-from torch_fp8_ascend.lowerings.fusion import extremes, float64, gelu, gemms, quantizers
+from torch_fp8_ascend.lowerings.fusion import (
+    both_axes,
+    extremes,
+    float64,
+    gelu,
+    gemms,
+    layers,
+    quantizers,
+    squares,
+)
 from torch_fp8_ascend.lowerings.fusion.axes import equal
-from torch_fp8_ascend.lowerings.fusion.gemms import Site
 from torch_fp8_ascend.lowerings.fusion.rewriting import CONVERT
+from torch_fp8_ascend.lowerings.fusion.sites import Site
 from torch_fp8_ascend.lowerings.routing import fake_call, why_not_template
 from torch_fp8_ascend.ops import overrides
 from torch_fp8_ascend.ops.schemas import BINDERS
 from torch_fp8_ascend.runtime import record
 from torch_fp8_ascend.scaling.describe import describe
+from torch_fp8_ascend.scaling.formats import FP8_DTYPES
 
 aten = torch.ops.aten
 # Each function gives the node that replaces one of that op, or None.
@@ -48,20 +57,25 @@ class FusionPass(PatternMatcherPass):
                 record.note("graph", "", "fusion", f"{what} ({count} found)")
         graph.eliminate_dead_code()
 
+        layers.join(graph, sites)
+        sites = [site for site in sites if not site.node._erased]
         # Decode GEMMs may share a chain, so all are read before any is replaced.
         cuts: set[torch.fx.Node] = set()
         every = {site.node for site in sites}
         inline = {site.node for site in sites if gemms.inline_chain(site, every, cuts)}
-        quantizers.fuse(
+        casts = quantizers.fuse(
             (site, side)
             for site in sites
             for side in "ab"
             if site.has_chain(side) and (side == "b" or site.node not in inline)
         )
-        quantizers.fuse_saved(graph)
+        both_axes.join(casts + quantizers.fuse_saved(graph))
+        squares.fuse(graph, sites[0].node.meta["val"].device)
         for site in sites:
             chain = gemms.inline_chain(site, inline, cuts) if site.node in inline else None
-            if (choice := site.choose(inline=chain is not None)).path.config:
+            if site.layer:
+                layers.fuse(site, chain)
+            elif (choice := site.choose(inline=chain is not None)).path.config:
                 gemms.fuse(site, choice, chain)
         return len(sites)
 
@@ -72,7 +86,8 @@ def _sites(graph: torch.fx.Graph) -> list[Site]:
         if node.target in BINDERS and overrides.is_installed(node.meta["val"].device.type):
             call = fake_call(node)
             gemm, target = describe(call), backends.target_for(call.a.device)
-            readable = gemm.span in (0, SPAN) and not equal(gemm.k, 1)
-            if target and readable and not why_not_template(call, gemm):
+            spans = (0, 128, 32) if target and target.fuses_layers else (0, 128)
+            readable = gemm.span in spans and gemm.a.dtype in FP8_DTYPES and not equal(gemm.k, 1)
+            if target and readable and not why_not_template(call, gemm, target):
                 sites.append(Site(node, gemm, target))
     return sites

@@ -1,23 +1,23 @@
 """Replaces a chain of amax, scale and cast by one kernel, or two for a large tensorwise amax."""
 
-import operator
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
 
 from torch_fp8_ascend import backends
 from torch_fp8_ascend.lowerings import buffers, routing
-from torch_fp8_ascend.lowerings.expressions import REDUCTIONS, Axes, find
+from torch_fp8_ascend.lowerings.expressions import REDUCTIONS, Axes, Expr, find
 from torch_fp8_ascend.lowerings.fusion import chains, rewriting
 from torch_fp8_ascend.lowerings.fusion.axes import Matrix, equal, union
 from torch_fp8_ascend.lowerings.fusion.chains import Chain
-from torch_fp8_ascend.lowerings.fusion.gemms import Site
+from torch_fp8_ascend.lowerings.fusion.reader import QUANTIZE
+from torch_fp8_ascend.lowerings.fusion.sites import Site
 from torch_fp8_ascend.lowerings.recovery import Choice
-from torch_fp8_ascend.lowerings.row_template import render_rows
+from torch_fp8_ascend.lowerings.row_template import Rows, render_rows
 from torch_fp8_ascend.runtime import record
 from torch_fp8_ascend.scaling.describe import Operand
 from torch_fp8_ascend.scaling.formats import FP8_DTYPES
@@ -30,9 +30,19 @@ _MAX_BLOCKS = 8
 _NEIGHBOURS = 8
 
 
-def fuse(operands: Iterable[tuple[Site, str]]) -> None:
+class Cast(NamedTuple):
+    """A chain that has become one node."""
+
+    node: Node
+    chain: Chain
+    choice: Choice
+    outputs: list[Expr]
+    shaped: Callable[..., list[Any]]
+
+
+def fuse(operands: Iterable[tuple[Site, str]]) -> list[Cast]:
     """Each operand is a GEMM and "a" or "b". Those that quantise the same thing share a kernel."""
-    remaining = deque(operands)
+    remaining, casts = deque(operands), []
     while remaining:
         group = [remaining.popleft()]
         if not _fits(first := _read(group)):
@@ -42,13 +52,16 @@ def fuse(operands: Iterable[tuple[Site, str]]) -> None:
             if other and other.sources == first.sources:
                 group.append((site, name))
                 remaining.remove((site, name))
-        if _take(_read(group) if group[1:] else first, group[0][0].node.target):
+        if taken := _take(_read(group) if group[1:] else first, group[0][0].node.target):
+            casts += taken
             for site, name in group:
                 site.quantized.add(name)
+    return casts
 
 
-def fuse_saved(graph: torch.fx.Graph) -> None:
+def fuse_saved(graph: torch.fx.Graph) -> list[Cast]:
     """Training may cast down the columns in the forward pass, for a GEMM of the backward pass."""
+    casts = []
     for node in graph.output_node().all_input_nodes:
         data: Any = node.meta.get("val")
         if node.users and getattr(data, "dtype", None) in FP8_DTYPES and data.dim() == 2:
@@ -56,7 +69,8 @@ def fuse_saved(graph: torch.fx.Graph) -> None:
             root = node, (Axes.ROWS, Axes.K)[::step]
             chain = chains.read_chain(Matrix(*data.shape[::step]), [root], _to_cut)
             if chain.down_columns():
-                _take(chain, "graph")
+                casts += _take(chain, "graph")
+    return casts
 
 
 def _read(operands: Sequence[tuple[Site, str]]) -> Chain:
@@ -70,7 +84,7 @@ def _to_cut(chain: Chain) -> list[Node]:
     computed = {node for node, (_, expr) in chain.interior.items() if not chains.is_free(expr)}
     if cuts := [node for node in chain.down_columns() if node in computed]:
         return cuts
-    for node in chain.used_outside():
+    for node in (shared := chain.used_outside()):
         too_early = any(x.value[0] >= chain.first_reader([node]) for x in chain.leaves)
         labels, expr = chain.interior[node]
         from_matrix = any(Axes.K in leaf.axes for leaf in find([expr], "leaf"))
@@ -79,7 +93,7 @@ def _to_cut(chain: Chain) -> list[Node]:
         spread = expr.axes & Axes.K != union(labels) & Axes.K
         if too_early or not from_matrix or unstorable or partial or spread:
             cuts.append(node)
-    return cuts + [node for node in chain.used_outside() if chain.is_differentiated_maximum(node)]
+    return cuts + [node for node in shared if chain.is_differentiated_maximum(node)]
 
 
 def _fits(chain: Chain) -> bool:
@@ -93,38 +107,39 @@ def _fits(chain: Chain) -> bool:
     )
 
 
-def _take(chain: Chain, op: object) -> bool:
+def _take(chain: Chain, op: object) -> list[Cast]:
     """Replaces the chain if that pays and a kernel serves it. `op` names it in the record."""
-    pays = chain.down_columns() or not (chain.launches_for_leaves() or chain.shares_a_pass())
+    # An NPU's columns are ours, so there Inductor has no second pass to share with the rows.
+    is_shared = chain.shares_a_pass() and (chain.device.type != "npu" or chain.has("amax"))
+    pays = chain.down_columns() or not (chain.launches_for_leaves() or is_shared)
     if not (pays and _fits(chain) and (target := backends.target_for(chain.device))):
-        return False
-    recipe = "tensorwise" if chain.has("amax") else "1x128" if chain.matrix.blocked else "rowwise"
+        return []
+    span = chain.matrix.span
+    recipe = "tensorwise" if chain.has("amax") else f"1x{span}" if span else "rowwise"
     operand = Operand(chain.roots[0].dtype, 0 if chain.down_columns() else 1, Grid(Recipe(recipe)))
     sizes = str((chain.matrix.rows, chain.matrix.k))
     choice = routing.choose(routing.CompiledQuantizer(target, chain.device, operand, sizes))
-    if choice.path.config:
-        _replace(chain, choice)
-        record.note(op, recipe, "fusion", "amax, scale and cast became our own kernel")
-    return bool(choice.path.config)
+    if choice.path.config is None:
+        return []
+    record.note(op, recipe, "fusion", "amax, scale and cast became our own kernel")
+    return [_replace(chain, choice)]
 
 
-def _replace(chain: Chain, choice: Choice) -> None:
-    nodes, leaves = sorted(chain.used_outside()), chain.leaves
-    keys = list(map(chain.buffer_for, nodes))
-    distinct = list(dict.fromkeys(keys))
+def _replace(chain: Chain, choice: Choice) -> Cast:
+    nodes = sorted(chain.used_outside())
+    outputs, shaped = chain.outputs_for(nodes)
 
     def fused_quantize(*tensors: Any) -> list[Any]:
-        sizes = buffers.as_sympy(chain.matrix.rows), buffers.as_sympy(chain.matrix.k)
-        loaded = rewriting.load_leaves(leaves, tensors, chain.matrix.k)
-        results = render_rows(choice, *sizes, [expr for expr, _ in distinct], loaded)
-        return [
-            rewriting.as_node_shape(results[distinct.index(key)], node, chain.interior[node][0])
-            for node, key in zip(nodes, keys, strict=True)
-        ]
+        return shaped(render_rows(choice, rows_of(chain, outputs, tensors)))
 
-    inputs, values = [leaf.value[0] for leaf in leaves], [node.meta["val"] for node in nodes]
-    before = chain.first_reader(nodes)
-    fused = rewriting.insert_lowering(before, fused_quantize, inputs, values)
-    fused.meta.update(original_aten=torch.ops.fp8_ascend.quantize.default)
-    for index, node in enumerate(nodes):
-        rewriting.replace(node, rewriting.insert_op(fused.next, operator.getitem, fused, index))
+    inputs = [leaf.value[0] for leaf in chain.leaves]
+    fused = rewriting.replace_all(nodes, chain.first_reader(nodes), fused_quantize, inputs)
+    fused.meta.update(original_aten=QUANTIZE)
+    return Cast(fused, chain, choice, outputs, shaped)
+
+
+def rows_of(chain: Chain, outputs: Sequence[Expr], tensors: Sequence[Any]) -> Rows:
+    """`tensors` are the chain's leaves, lowered."""
+    matrix = chain.matrix
+    sizes = buffers.as_sympy(matrix.rows), buffers.as_sympy(matrix.k), matrix.span
+    return Rows(*sizes, outputs, rewriting.load_leaves(chain.leaves, tensors, matrix.k))

@@ -9,17 +9,18 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_fp8_ascend.lowerings.emit import COMPARISONS, POINTWISE
-from torch_fp8_ascend.lowerings.expressions import SPAN, Axes, Expr, rounded, walk
-from torch_fp8_ascend.lowerings.fusion.axes import Labels, Matrix, Unreadable, require, union
+from torch_fp8_ascend.lowerings.expressions import Axes, Expr, rounded, walk
+from torch_fp8_ascend.lowerings.fusion.axes import Labels, Matrix, Unreadable, equal, require, union
 from torch_fp8_ascend.scaling.formats import FP8_DTYPES, FP8_MAX, WIDE_DTYPES
 
 aten = torch.ops.aten
-FP32 = torch.float32
+FP32, E8M0 = torch.float32, torch.float8_e8m0fnu
 
 RESHAPES = (aten.view, aten.reshape, aten._unsafe_view, aten.unsqueeze, aten.squeeze, aten.alias)
 _SYNONYMS = {"convert_element_type": "convert", "clamp_min": "maximum", "clamp_max": "minimum"}
 _REDUCTIONS = (aten.amax, aten.max, aten.sum, aten.mean)
-_TUPLES = (aten.max.dim, torch.ops.fp8_ascend.quantize.default)
+QUANTIZE = torch.ops.fp8_ascend.quantize.default
+_TUPLES = (aten.max.dim, QUANTIZE)
 _LONGEST = 64  # nodes on one path through a chain
 
 
@@ -78,7 +79,8 @@ class Reader:
     def _read_op(self, node: Any, labels: Labels) -> Expr:
         require(node.op == "call_function" and node not in self.cuts and self._depth <= _LONGEST)
         op, source = packet(node), next(iter(node.args), node)
-        if op in RESHAPES and node.target is not aten.view.dtype:
+        squeezes = op is aten.select and equal(_value(source).shape[node.args[1]], 1)
+        if squeezes or (op in RESHAPES and node.target is not aten.view.dtype):
             return self.read(source, self.matrix.reshaped_from(_value(source).shape, labels))
         if op is aten.permute:
             return self.read(source, self.matrix.permuted_from(node.args[1], labels))
@@ -105,20 +107,34 @@ class Reader:
         parent, index = node.args
         if parent.target is aten.max.dim and index == 0:
             return self._read_reduction(parent, labels, _value(node).dtype)
-        require(parent.target is torch.ops.fp8_ascend.quantize.default)
+        require(parent.target is QUANTIZE)
         x, recipe, dtype = parent.args
         shape = _value(x).shape
-        in_blocks = recipe == "1x128" and self.matrix.blocked
-        one_block = recipe == "1x128" and shape and statically_known_true(shape[-1] <= SPAN)
+        if recipe == "1x32":
+            return self._read_mx(x, dtype, index, labels)
+        in_blocks = recipe == "1x128" and self.matrix.span == 128
+        one_block = recipe == "1x128" and shape and statically_known_true(shape[-1] <= 128)
         last = Axes.K if not index else Axes.BLOCKS if in_blocks else Axes.NONE
         require(in_blocks or one_block or recipe in ("tensorwise", "rowwise"))
         require(shape and not union(labels[:-1]) & Axes.K and labels[-1] == last)
-        matrix = self.read(x, self.matrix.checked(shape, [*[Axes.ROWS] * (len(shape) - 1), Axes.K]))
+        matrix = self.read(x, self.matrix.of_rows(shape))
         amax = self._amax(matrix, in_blocks, over_rows=recipe == "tensorwise")
         scale = self._make("scale_for", [amax], FP32, amax.axes, FP8_MAX[dtype])
         if index:
             return scale
         return self._apply("convert", dtype, self._apply("div", FP32, matrix, scale))
+
+    def _read_mx(self, x: Node, dtype: torch.dtype, index: int, labels: Labels) -> Expr:
+        shape = _value(x).shape
+        require(self.matrix.span == 32)
+        of_x = self.matrix.of_rows(shape)
+        require(labels == (self.matrix.of_mx_scale([*shape, 2]) if index else of_x))
+        matrix = self.read(x, of_x)
+        amax = self._amax(matrix, in_blocks=True, over_rows=False)
+        if index:
+            return self._make("mx_code", [amax], E8M0, amax.axes, FP8_MAX[dtype])
+        factor = self._make("mx_factor", [amax], FP32, amax.axes, FP8_MAX[dtype])
+        return self._apply("convert", dtype, self._apply("mul", FP32, matrix, factor))
 
     def _read_reduction(self, node: Any, labels: Labels, dtype: torch.dtype) -> Expr:
         source, op = node.args[0], packet(node)

@@ -1,6 +1,7 @@
 """Edits to the graph that the fusions share."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -53,6 +54,16 @@ def replace(old: Node, new: Node) -> None:
         if not (node := pending.pop()).users and not node._erased and not node.is_impure():
             pending += node.all_input_nodes
             node.graph.erase_node(node)
+
+
+def replace_all(
+    nodes: Sequence[Node], before: Node, lower: Callable[..., Any], args: Sequence[Any]
+) -> Node:
+    """By one node, which gives the values of all of them."""
+    new = insert_lowering(before, lower, args, [node.meta["val"] for node in nodes])
+    for index, node in enumerate(nodes):
+        replace(node, insert_op(new.next, operator.getitem, new, index))
+    return new
 
 
 def load_leaves(
