@@ -1,7 +1,6 @@
 """torchao's FP8 inference on our kernels."""
 
 import torch
-import torchao.quantization.quant_api
 from torchao.quantization import (
     Float8DynamicActivationFloat8WeightConfig,
     PerRow,
@@ -15,8 +14,7 @@ import torch_fp8_ascend as fp8
 def main() -> None:
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     fp8.enable(device)
-    # torchao's hardware check knows only NVIDIA, AMD and Intel.
-    torchao.quantization.quant_api._check_hardware_support = lambda granularity: None
+    fp8.integrate("torchao")
 
     x = torch.randn(2, 8, 256).to(device, torch.bfloat16)
     for granularity in (PerTensor(), PerRow()):

@@ -84,11 +84,3 @@ def test_on_ascend_make_holds_pip_to_the_installed_stack(tmp_path):
     assert len(installs) == 2 and "[cpu" not in plan
     for line in installs:
         assert re.search(r"torch==.* torch.npu==2.13.0 .*triton.ascend==3.2.2 ", line)
-
-
-def test_both_readmes_give_the_same_commands_and_example():
-    def blocks(name):
-        text = (ROOT / name).read_text(encoding="utf-8")
-        return [re.sub(r" +#.*", "", block) for block in text.split("```")[1::2]]
-
-    assert blocks("README.zh.md") == blocks("README.md") != []

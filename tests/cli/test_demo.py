@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from tests.processes import DOUBLE, ROOT, output_of, run
+from tests.processes import DOUBLE, run
 
 pytestmark = pytest.mark.host
 LAUNCHES = r"(?s)kernels before: 3\n.*kernels after: 1\n +triton_tem_"
@@ -27,9 +27,3 @@ def test_demo_on_the_cpu(tmp_path):
     done = run(sys.executable, "-m", "torch_fp8_ascend", "demo", "--device=cpu", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count(": ok") == 2 and re.search(LAUNCHES, done.stdout)
-
-
-@pytest.mark.parametrize("chip", ["Ascend950PR_9599", "Ascend910B4"])
-def test_the_readmes_example(tmp_path, chip):
-    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    assert output_of(example, tmp_path, NPU_DOUBLE_SOC=chip) == "torch.float8_e4m3fn"

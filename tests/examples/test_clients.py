@@ -3,7 +3,6 @@
 import re
 
 import pytest
-import torchao.quantization.quant_api
 
 
 @pytest.mark.parametrize(
@@ -13,9 +12,7 @@ import torchao.quantization.quant_api
         ("comfy.py", ["e4m3", "e5m2 input", "MXFP8"]),
     ],
 )
-def test_client(example, monkeypatch, script, cases):
-    api = torchao.quantization.quant_api  # the example's patch must not outlive this test
-    monkeypatch.setattr(api, "_check_hardware_support", api._check_hardware_support)
+def test_client(example, script, cases):
     errors = dict(re.findall(r"(.+): (\S+)% from bf16; paths: \['triton'\]", example(script)))
     assert list(errors) == cases
     # Rounding to e4m3 adds 2.7% of noise to an operand, and to e5m2 twice that.

@@ -136,3 +136,13 @@ def test_a_converted_llama_saves_reloads_and_traces_whole(tmp_path):
     loaded = fp8.nn.load_checkpoint(on_meta(llama), tmp_path).to(DEVICE)
     traced = compiled(loaded, backend="eager")(tokens, use_cache=False).logits
     assert raw(traced) == raw(model.to(DEVICE)(tokens, use_cache=False).logits)
+
+
+def test_from_pretrained_example(tmp_path, example):
+    llama().save_pretrained(tmp_path)
+    save_tokenizer(tmp_path)
+    options = "--save", tmp_path / "fp8", "--question", "ab", "--new-tokens", 1
+    with fp8.record() as calls:
+        printed = example("from_pretrained.py", tmp_path, *options)
+    assert re.match(rf"7 layers on {DEVICE}\S*: rowwise, dynamic\n", printed)
+    assert {call.path for call in calls} == {"triton"}

@@ -170,7 +170,7 @@ class Program:
         self.results.append(total)
 
     def _gated_mlp(self):
-        """Each step may be read or written by other code, which the fused kernel must then serve."""
+        """Other code may read or write the result of each step."""
         rng, spelling = self.rng, self._spelling()
 
         def disturbed(name):
