@@ -107,9 +107,11 @@ def _lay_out_gemm(mixture: Mixture, projection: Projection, n: int) -> tuple[Inp
     operands = weight.new_empty(shape, dtype=dtype), plain_format(weight)
     call = Call(*operands, Scaling(scales), Scaling([weight_scale]), None, None, None, (), False)
     inputs, request = gemm_execution.lay_out(call, gemm)
-    if request.memory.b_k_major:  # `dot_scaled` would transpose each weight byte by byte
-        request = replace(request, memory=replace(request.memory, scales_k_major=False))
-    return inputs, request
+    # The scheduler loads through pointers, so it can use nothing that needs aligned operands.
+    memory = replace(request.memory, aligned=False)
+    if memory.b_k_major:  # `dot_scaled` would transpose each weight byte by byte
+        memory = replace(memory, scales_k_major=False)
+    return inputs, replace(request, memory=memory)
 
 
 @dataclass(frozen=True)

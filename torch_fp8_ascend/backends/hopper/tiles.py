@@ -122,7 +122,7 @@ def tiles(request: Request, multiply: Multiply) -> tuple[HopperTile, ...]:
     if multiply == "dot_scaled":
         return _IRREGULAR
     if request.is_layer:
-        return tuple(replace(x, k=gemm.step or x.k) for x in _LAYER[: 2 - memory.a_computed])
+        return tuple(replace(x, k=gemm.step or x.k) for x in _LAYER)
     if request.prologue_rows:
         is_long = request.prologue_rows == 1 and suits_tma and not gemm.span
         return _ONE_ROW_PROLOGUE if is_long else _PROLOGUE
