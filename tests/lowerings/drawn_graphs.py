@@ -54,8 +54,8 @@ JOINS = (
     "{a} * {b}.sum(-1, keepdim=True) / 16",
     "{a}.sigmoid() * {b}[:1]",
     "{a}.relu()",
-    "silu_and_multiply({a}).repeat(1, 2)",
-    "torch.sub(*{a}.chunk(2, -1)[::-1]).repeat(1, 2)",
+    "torch.cat([silu_and_multiply({a}), y.chunk(2, -1)[0]], -1)",
+    "torch.cat([torch.sub(*{a}.chunk(2, -1)[::-1]), y.chunk(2, -1)[0]], -1)",
 )
 FIRST_GATED_SEED = 10**6  # from here on, a program is a gated MLP
 

@@ -54,11 +54,9 @@ def scaled_mm(
     if results := signature.replay():
         return results[0]
 
-    if signature.entry:
-        gemm = signature.entry.work
-    else:
-        gemm = read(*args) if read else describe(bind(*args), out)
-    call = bind(*args)
+    gemm = signature.entry.work if signature.entry else read(*args) if read else None
+    call = bind(*args)  # after `read`, which refuses what this could not bind
+    gemm = gemm or describe(call, out)
     in_place = out if out is not None and _can_write_in_place(out, call, gemm) else None
     inputs, request = gemm_execution.lay_out(call, gemm, in_place)
 
