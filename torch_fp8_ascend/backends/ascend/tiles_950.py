@@ -46,8 +46,10 @@ def _layer_tiles(request: Request, multiply: Multiply) -> list[Tile]:
     costs = {shape: tile_cost(gemm, multiply, *shape)[0] for shape in shapes}
     if multiply != "dot_scaled":
         return [Tile(m, n, gemm.step or k, (cost,)) for (m, n), cost in costs.items()]
-    costs[128, 128] = costs.get((128, 128), 0) * (TWO_MX_LOOPS if request.gated else 1)
-    return [UbSumTile(m, n, k, (costs[m, n],)) for m, n in shapes]
+    tall = TWO_MX_LOOPS if request.gated else 1
+    return [
+        UbSumTile(m, n, k, (costs[m, n] * (tall if m > DECODE_ROWS else 1),)) for m, n in shapes
+    ]
 
 
 def _other_forms(request: Request, multiply: Multiply) -> list[Tile]:
