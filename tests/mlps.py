@@ -6,11 +6,7 @@ import torch.nn.functional as F
 import torch_fp8_ascend as fp8
 from tests import recipes
 from tests.devices import DEVICE
-from tests.inputs import BF16, randn
-
-
-def tokens(m, hidden=256):
-    return randn(1, m, hidden, dtype=BF16)
+from tests.inputs import BF16
 
 
 class Mlp(torch.nn.Module):

@@ -34,7 +34,7 @@ _LEFT_OUT = (
 _SHARED = (Path("patches.py"), Path("_startup.py"))
 # How a test uses what is left out without importing it.
 _UNWANTED_IN_TESTS = re.compile(
-    r"\bfp8\.(nn|integrate)\b|main\(\['(report|stress|tune)'"
+    r"\bfp8\.(nn|integrate)\b|\bMlp\b|main\(\['(report|stress|tune)'"
     r"|\b(from|import) (accelerate|compressed_tensors|peft|safetensors|transformers|vllm)"
 )
 _TESTED = ("backends", "ops", "lowerings", "runtime")

@@ -14,7 +14,7 @@ from tests import recipes
 from tests.ascend_compile.capture import job_for
 from tests.ascend_compile.launching import TARGET, is_inductors_own, launches_of
 from tests.inputs import BF16, E4M3, E5M2, FP16, FP32, randn
-from tests.mlps import Mlp, tokens
+from tests.mlps import Mlp
 from torch_fp8_ascend import backends
 from torch_fp8_ascend.backends import planner
 from torch_fp8_ascend.reference import quantize as reference
@@ -101,7 +101,9 @@ def layer_jobs():
             for layer in (model.gate, model.up, model.down) * is_native:
                 layer.weight = layer.weight.view(torch.uint8).t().contiguous().t().view(E4M3)
             with torch.no_grad():
-                launches = at_tile(0, model, tokens(m, 576), scaled_dot=is_native, compile={})
+                launches = at_tile(
+                    0, model, randn(m, 576, dtype=BF16), scaled_dot=is_native, compile={}
+                )
             ours = (x for x in launches if not is_inductors_own(x))
             yield from (described(x, name + ", dot_scaled" * is_native) for x in ours)
 
@@ -125,7 +127,7 @@ def cast_jobs():
 
     offs = torch.tensor([5, 5, 38], dtype=torch.int32).to("npu")
     calls = [
-        (squares, tokens(40, 300), randn(200, 300), randn(300)),
+        (squares, randn(40, 300, dtype=BF16), randn(200, 300), randn(300)),
         (grouped, randn(140, 1024, dtype=BF16), *fp8.quantize(randn(3, 200, 512), "128x128"), offs),
     ]
     for function, *args in calls + [(both_axes, randn(1100, 4096, dtype=BF16))] * (not EMULATED):

@@ -7,6 +7,7 @@ import shlex
 import pytest
 import torch
 
+from tests import processes
 from tests.devices import DEVICE, set_target
 from torch_fp8_ascend.cli import main
 from torch_fp8_ascend.ops import overrides
@@ -103,10 +104,14 @@ def test_a_write_past_a_buffer_fails(stress, monkeypatch):
 
 
 @pytest.mark.double
-def test_a_crash_hides_no_other_part_and_says_how_to_repeat_it(stress, monkeypatch):
-    monkeypatch.setenv("NPU_DOUBLE_FAULTS", "crash")
-    code, output = stress("repeats:0", "leaks:3", "--jobs=1", "--seed=7")
-    assert code == 1 and output.count("exit code -6") == 2
+def test_a_crash_hides_no_other_part_and_says_how_to_repeat_it():
+    """In a new process: this one's fork server may have started before the fault was set."""
+    command = "stress", *TINY, "--jobs=1", "--seed=7", "--only", "repeats:0", "leaks:3"
+    done = processes.run(
+        processes.DOUBLE, "-m", "torch_fp8_ascend", *command, NPU_DOUBLE_FAULTS="crash"
+    )
+    output = done.stdout
+    assert done.returncode == 1 and output.count("exit code -6") == 2
     repeat = shlex.split(re.search("repeat: (.*)", output)[1])
     assert repeat[4:8] == ["--device", "npu", "--seed", "7"]
     assert main([*repeat[3:], "--jobs=0"]) == 0  # this process has no fault

@@ -134,8 +134,8 @@ def test_refusals(tmp_path):
 
 @pytest.mark.double
 def test_two_devices_match_one(tmp_path):
-    publish(tiny("qwen3_moe", num_hidden_layers=2, num_experts=4), tmp_path, "deepseek")
-    model = load(tmp_path, device_map="auto", max_memory={0: "700KB", 1: "700KB"})
+    publish(tiny("qwen3_moe", num_hidden_layers=3, num_experts=4), tmp_path, "deepseek")
+    model = load(tmp_path, device_map="auto", max_memory={0: "700KB", 1: "2MB"})
     assert {x.w13.device.index for x in model.modules() if hasattr(x, "w13")} == {0, 1}
     assert raw(loaded.logits(model)) == raw(loaded.logits(load(tmp_path)))
 

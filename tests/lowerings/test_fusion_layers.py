@@ -13,7 +13,7 @@ from tests.comparing import assert_same_bits
 from tests.compiling import compiled, count_launches
 from tests.devices import DEVICE, set_target
 from tests.inputs import BF16, E4M3, E5M2, FP32, randn, scale
-from tests.mlps import Mlp, tokens
+from tests.mlps import Mlp
 from torch_fp8_ascend.testing.buffers import Style
 from torch_fp8_ascend.testing.formats import WrongResult, values
 from torch_fp8_ascend.testing.gemms import Gemms
@@ -29,6 +29,10 @@ GEMMS = {
     "MX": Gemms(19, 2 * 72, 128, ("1x32", "1x32"), PAIRS, styles=COLUMNS),
     "MX, one row": Gemms(1, 2 * 72, 128, ("1x32", "1x32"), PAIRS, "quantized", styles=COLUMNS),
 }
+
+
+def tokens(m, hidden=256):
+    return randn(1, m, hidden, dtype=BF16)
 
 
 def same_as_eager(layer, *call, **options):

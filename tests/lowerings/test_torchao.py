@@ -63,7 +63,7 @@ def test_training_matches_eager_in_no_more_launches(monkeypatch, recipe):
 
     (fused, count), (eager, _) = step(compiled), step(lambda twin: twin)
     torch.testing.assert_close(fused, eager, rtol=2**-7, atol=2**-7)
-    assert count == 8 or (DEVICE, recipe) != ("npu", "rowwise")
+    assert count == 9 or (DEVICE, recipe) != ("npu", "rowwise")
     monkeypatch.setenv("TORCH_FP8_ASCEND_FUSION", "0")
     assert 3 < count <= step(compiled)[1]
 

@@ -44,6 +44,9 @@ class CompiledGemm(selector.Work):
         paths = list(gemm_paths(target, self.device, request, chosen))
         if paths[0].kind != "triton" or paths[0].config.tile.unpacks:
             return [Path("eager op", reason=paths[0].reason)]
+        is_mx_stack = request.gemm.groups and request.gemm.span == 32
+        if is_mx_stack and any(x.kind == "vendor" for x in paths):
+            return [Path("eager op", reason="only the eager op can see that a weight is in NZ")]
         if request.memory.a_computed and not target.prologue_pays(paths[0].config, request):
             return [Path("unfused")]
         if not patches.takes_templates(self.device):

@@ -44,11 +44,14 @@ class Ascend(Target):
         return time * (costs.GATHERED if config.b_k_major else costs.SUMMED_IN_L0C)
 
     def prologue_pays(self, config: GemmConfig, request: Request) -> bool:
-        """A lone row hides behind the loads of the weight. Sixteen do not."""
+        """A lone row hides behind the loads of the weight. Sixteen may not.
+
+        That is weighed for a layer, which may quantise them twice, and for MX, which costs most.
+        """
         gemm, weights = request.gemm, 1 + request.gated
         if config.emulated:  # MX's gathered scales leave no UB to encode in
             return gemm.span != 32
-        if request.prologue_rows <= 1:
+        if request.prologue_rows <= 1 or not (request.is_layer or gemm.span == 32):
             return True
         waves = cdiv(config.tile.count(gemm.m, gemm.n) * config.split_k, self.cores)
         computing = waves * costs.PROLOGUE[gemm.span] / config.split_k
