@@ -20,6 +20,7 @@ from torch_fp8_ascend.testing.gemms import Gemms
 from torch_fp8_ascend.testing.mlps import Mlps
 
 pytestmark = pytest.mark.no_cuda
+on_an_npu = pytest.mark.npu  # what the pass matches is the same in the interpreter
 PAIRS, COLUMNS = ("pairs", "pairs"), (Style(), Style("columns"))
 GEMMS = {
     "rowwise": Gemms(19, 2 * 136, 80, bias=BF16),
@@ -101,6 +102,7 @@ def test_the_epilogue_gives_eagers_bits_at_every_exponent(recipe):
         ("rowwise", 40, False, 4),
     ],
 )
+@on_an_npu
 def test_norm_gated_mlp_and_residual(recipe, m, merged, launches):
     assert same_as_eager(Mlp(merged).converted(recipe), tokens(m)) == launches
 
@@ -115,11 +117,13 @@ def test_norm_gated_mlp_and_residual(recipe, m, merged, launches):
     ids=["GELU", "squared ReLU in fp32", "up first"],
 )
 @pytest.mark.parametrize("merged", [False, True])
+@on_an_npu
 def test_any_pointwise_form(join, merged):
     assert same_as_eager(Mlp(merged, join).converted("128x128"), tokens(40)) == 3
 
 
 @pytest.mark.parametrize("quantize", recipes.BLOCK_SPELLINGS, ids=lambda f: f.__name__)
+@on_an_npu
 def test_every_spelling_of_the_cast(quantize):
     def layer(x, smooth, first, second):
         hidden = recipes.block_linear(quantize(x), *first, BF16)
@@ -129,6 +133,7 @@ def test_every_spelling_of_the_cast(quantize):
     assert same_as_eager(layer, tokens(40), randn(256, dtype=BF16), *weights) == 3
 
 
+@on_an_npu
 def test_static_scales_fuse_the_next_cast_too():
     model = Mlp(merged=True).converted("tensorwise", activations="static")
     with fp8.record() as notes:
@@ -136,6 +141,7 @@ def test_static_scales_fuse_the_next_cast_too():
     assert any("gate and up" in note.reason for note in notes)
 
 
+@on_an_npu
 def test_torchaos_inference():
     from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
 
@@ -147,6 +153,7 @@ def test_torchaos_inference():
     assert any("gate and up" in note.reason for note in notes)
 
 
+@on_an_npu
 def test_one_graph_serves_any_number_of_tokens():
     model = Mlp().converted("128x128")
     layer = compiled(model, dynamic=True)
@@ -157,6 +164,7 @@ def test_one_graph_serves_any_number_of_tokens():
 
 
 @pytest.mark.parametrize("name", mlps.NOT_ONE_GEMM)
+@on_an_npu
 def test_what_only_looks_like_a_gated_gemm(name):
     function, weights = mlps.NOT_ONE_GEMM[name], Mlp(merged=True).converted("rowwise")
     call = tokens(20)[0], weights.gate, weights.up, Mlp().converted("rowwise").up
@@ -178,6 +186,7 @@ def test_two_weights_that_lie_differently():
     assert any("gate and up" in note.reason for note in notes)
 
 
+@on_an_npu
 def test_training_keeps_gate_and_up_for_the_backward_pass():
     model, found = Mlp().converted("128x128"), []
     for layer in model, compiled(model):
@@ -256,6 +265,7 @@ def test_a_grouped_gemm_takes_an_epilogue(gemm):
 
 
 @pytest.mark.parametrize("recipe", ["rowwise", "1x128", "1x32"])
+@on_an_npu
 def test_the_cast_before_a_grouped_gemm_joins_the_work_before_it(recipe):
     def layer(x, stack, of_stack, offs):
         data, scales = fp8.quantize(recipes.silu_and_multiply(x), recipe)
