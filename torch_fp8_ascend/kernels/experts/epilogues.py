@@ -56,7 +56,8 @@ def store_quantized(
     """`out2` takes the 1x128 scales, as `quantize` gives them. A tile is one block wide."""
     tl.static_assert(BLOCK_N == 128)
     m, n = m0 + tl.arange(0, BLOCK_M)[:, None], n0 + tl.arange(0, BLOCK_N)[None, :]
-    scale = scale_for(largest_magnitude(tl.where(n < N, acc, 0.0)), LIMIT=LIMIT)[:, None]
+    acc = tl.where(n < N, acc, 0.0)  # keeping the unmasked tile too would overflow UB
+    scale = scale_for(largest_magnitude(acc), LIMIT=LIMIT)[:, None]
     tl.store(out + m * stride_out + n, to_fp8(acc, scale, out, LIMIT=LIMIT), (m < M) & (n < N))
     tl.store(out2 + (m * tl.cdiv(stride_out, 128) + n0 // 128), scale, m < M)
 # fmt: on
