@@ -169,6 +169,7 @@ def test_the_other_compiled_casts_and_a_grouped_template_pass_their_checks(monke
         return *squares, *both, torch._scaled_grouped_mm(data, stack.mT, scales, of_stack, offs)
 
     monkeypatch.setenv("TORCH_FP8_ASCEND_STRICT", "1")
+    monkeypatch.setenv("TORCH_FP8_ASCEND_BACKEND", "triton")  # or an MX stack has no template
     stack, scales = fp8.quantize(randn(2, 32, 96), "1x32")
     offs = torch.tensor([5, 38], dtype=torch.int32).npu()
     run("compiled", layers, randn(40, 96), stack, scales.transpose(1, 2), offs)
