@@ -3,6 +3,7 @@
 import json
 import socket
 import subprocess
+import time
 import urllib.request
 
 import pytest
@@ -21,6 +22,11 @@ PROMPT = [3, 4, 5]
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
+
+
+def is_listening(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0
 
 
 def completion(port):
@@ -52,6 +58,8 @@ def test_a_completion_on_a_910b(tmp_path):
         try:
             is_up = any(log.append(x) or "Application startup complete" in x for x in server.stdout)
             assert is_up, "".join(log[-60:])
+            while server.poll() is None and not is_listening(port):  # it logs before it listens
+                time.sleep(0.1)
             found = completion(port)
         finally:
             server.terminate()
