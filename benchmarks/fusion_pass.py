@@ -56,7 +56,8 @@ def seconds(layer: torch.fx.Graph, count: int) -> float:
         start = time.process_time()
         FusionPass().apply(graph)
         spent = time.process_time() - start
-    assert len(notes) == len(SHAPES) * count, f"{len(notes)} casts were fused in {count} layers"
+    # Each GEMM has a cast, and the merged gate and up are one more fusion.
+    assert len(notes) == (len(SHAPES) + 1) * count, f"{len(notes)} fusions in {count} layers"
     return spent
 
 
