@@ -27,9 +27,7 @@ class Tail:
     """What follows the GEMM, over an (M, width) matrix."""
 
     outputs: Sequence[Expr]
-    accumulators: Mapping[
-        Expr, int
-    ]  # the leaves that are the first weight's result, or the second's
+    accumulators: Mapping[Expr, int]  # the leaves that are a result: 0 or 1, by its weight
     width: Any
     span: int
 

@@ -78,8 +78,13 @@ def assert_matches(actual: torch.Tensor, expected: Expected) -> None:
     found, wanted = (actual.dtype, tuple(actual.shape)), (expected.dtype, expected.value.shape)
     if found != wanted:
         raise WrongResult(f"got {found}, not {wanted}")
-    got, (low, high) = values(actual), expected.ends()
-    wrong = ~np.where(np.isnan(expected.value), np.isnan(got), (low <= got) & (got <= high))
+    low, high = expected.ends()
+    assert_between(values(actual), low, high, is_nan=np.isnan(expected.value))
+
+
+def assert_between(got: np.ndarray, low: np.ndarray, high: np.ndarray, is_nan: Any = False) -> None:
+    """`is_nan` marks the elements that must be NaN instead."""
+    wrong = ~np.where(is_nan, np.isnan(got), (low <= got) & (got <= high))
     if wrong.any():
         first = tuple(np.argwhere(wrong)[0].tolist())
         raise WrongResult(

@@ -10,7 +10,7 @@ import torch
 
 from torch_fp8_ascend.testing import layers, oracle
 from torch_fp8_ascend.testing.case import Case
-from torch_fp8_ascend.testing.formats import Expected, WrongResult, values
+from torch_fp8_ascend.testing.formats import Expected, assert_between, values
 from torch_fp8_ascend.testing.gemms import Gemms
 
 
@@ -49,9 +49,4 @@ class Mlps:
             interval = layers.quantized(interval, self.recipe, dtype=self.narrow)
             grid = values(results[1]).reshape(len(got), -1)
             got = got * oracle.per_element(grid, self.recipe, got.shape)
-        if not (inside := (interval[0] <= got) & (got <= interval[1])).all():
-            first = tuple(np.argwhere(~inside)[0].tolist())
-            raise WrongResult(
-                f"{(~inside).sum()} of {inside.size} elements are wrong; at {first}, "
-                f"{got[first]:.9g} is outside [{interval[0][first]:.9g}, {interval[1][first]:.9g}]"
-            )
+        assert_between(got, *interval)

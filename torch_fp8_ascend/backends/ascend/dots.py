@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from torch_fp8_ascend.kernels.assembly import Function
-from torch_fp8_ascend.kernels.gemm.dots import upcast
+from torch_fp8_ascend.kernels.gemm.dots import upcast_dot
 from torch_fp8_ascend.kernels.slots import PAD_HINT
 
 
@@ -21,8 +21,7 @@ def hinted_dot(acc: tl.tensor, x: tl.tensor, w: tl.tensor) -> tl.tensor:
 @triton.jit
 def hinted_weight_only_dot(acc: tl.tensor, x: tl.tensor, w: tl.tensor) -> tl.tensor:
     PAD_HINT(x)
-    left, right = upcast(x, w)
-    return tl.dot(left, tl.trans(right), acc)
+    return upcast_dot(acc, x, w)
 
 
 @triton.jit

@@ -207,6 +207,12 @@ def is_alias(node: Node) -> bool:
     return op is operator.getitem or (isinstance(op, OpOverload) and is_view(op))
 
 
+def data_and_scale(quantize: Node) -> list[Node]:
+    """The two results of a node of our op, or none if the graph does not use both."""
+    items = {x.args[1]: x for x in quantize.users if x.target is operator.getitem}
+    return [items[0], items[1]] if items.keys() == {0, 1} else []
+
+
 def viewed_node(node: Node) -> Node:
     """The node whose memory this one looks at."""
     while is_alias(node):

@@ -80,13 +80,14 @@ def _take(producers: list[Site], chain: Chain) -> None:
     up = producers[1].call if producers[1:] else None
     second = (up.b, up.scaling_b.tensors[0], up.bias) if up else (None,) * 3
     inputs = [site.node, *second, *(leaf.value[0] for leaf in leaves)]
-    if any(x >= chain.first_reader(nodes) for x in inputs if x):
+    reader = chain.first_reader(nodes)
+    if any(x >= reader for x in inputs if x):
         return
     work = routing.layer_work(site.work(), matrix.k, gated, matrix.span, chain.roots[0].dtype)
     if not (choice := routing.choose(work)).path.config:
         return
     outputs, shaped = chain.outputs_for(nodes)
-    node = rewriting.replace_all(nodes, chain.first_reader(nodes), fuse, inputs)
+    node = rewriting.replace_all(nodes, reader, fuse, inputs)
     tail = Tail(outputs, accumulators, matrix.k, matrix.span)
     site.layer = Layer(tail, choice, leaves, node, shaped)
     done = ["gate and up became one GEMM"] * gated

@@ -28,9 +28,8 @@ class Layer:
     tail: Tail
     choice: Choice  # for an A that is in memory
     leaves: list[Expr]  # that the tail loads
-    node: (
-        Node  # stands for the tail. It takes the GEMM, any second weight's tensors, and the leaves
-    )
+    # It stands for the tail, and takes the GEMM, any second weight's tensors, and the leaves.
+    node: Node
     shaped: Any  # gives the node's values, from the tail's outputs
 
 

@@ -1,6 +1,5 @@
 """Joins a cast in 128x128 blocks to the pointwise work before it."""
 
-import operator
 from typing import Any
 
 import torch
@@ -39,10 +38,10 @@ def _take(node: Any, matrix: Matrix) -> None:
     x, _, dtype = node.args
     chain = chains.read_chain(matrix, [(x, (Axes.ROWS, Axes.K))], to_cut)
     (value,), leaves, target = chain.roots, chain.leaves, backends.require_target(chain.device)
-    items = {item.args[1]: item for item in node.users if item.target is operator.getitem}
+    items = chains.data_and_scale(node)
     fits = value.axes == Axes.BOTH and len(leaves) <= _MOST_LEAVES and chain.is_loadable()
     saves = value.op != "leaf" and not chain.launches_for_leaves() and not chain.has(*REDUCTIONS)
-    if not (fits and saves and items.keys() == {0, 1} and target.fuses_layers):
+    if not (fits and saves and items and target.fuses_layers):
         return
     operand, sizes = Operand(dtype, 1, Grid(Recipe.BLOCK_128X128)), str((matrix.rows, matrix.k))
     choice = routing.choose(routing.CompiledQuantizer(target, chain.device, operand, sizes))
@@ -53,6 +52,6 @@ def _take(node: Any, matrix: Matrix) -> None:
         return render_squares(choice, quantizers.rows_of(chain, [value], tensors), dtype)
 
     inputs = [leaf.value[0] for leaf in leaves]
-    fused = rewriting.replace_all([items[0], items[1]], node, fused_quantize, inputs)
+    fused = rewriting.replace_all(items, node, fused_quantize, inputs)
     fused.meta.update(original_aten=QUANTIZE)
     record.note("graph", "128x128", "fusion", "amax, scale and cast became our own kernel")

@@ -1,7 +1,6 @@
 """Finds what might join the GEMMs before it: a cast in blocks, or the meeting of two results."""
 
 import math
-import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -45,7 +44,7 @@ def candidates(graph: torch.fx.Graph, sites: Sequence[Site]) -> Iterator[Candida
                 yield Candidate(found, matrix, roots)
     for node, own in origins.items():
         is_first = all(len(origins.get(x, ())) < 2 for x in node.all_input_nodes)
-        if len(own) == 2 and is_first and chains.is_elementwise(node) and producers(node):
+        if len(own) == 2 and is_first and chains.is_elementwise(node) and not node._erased:
             for last in dict.fromkeys([_narrowest_after(node), node]):
                 if found := producers(node):
                     yield from _attempt(_of_a_matrix, found, last)
@@ -95,8 +94,7 @@ def _of_a_matrix(node: Node, span: int = 0) -> tuple[Matrix, list[Root]]:
 
 
 def _of_the_op(node: Any) -> tuple[Matrix, list[Root]]:
-    items = {x.args[1]: x for x in node.users if x.target is operator.getitem}
-    if items.keys() != {0, 1}:
+    if not (items := chains.data_and_scale(node)):
         raise Unreadable
     matrix, roots = _of_a_matrix(items[0], 32 if node.args[1] == "1x32" else 128)
     shape = items[1].meta["val"].shape
