@@ -122,5 +122,4 @@ report-bounds: npu-double $(RIGS)/ascend/.installed
 
 bench: $(RIGS)/clients
 	$(PY) -m benchmarks
-	$(PY) -m benchmarks.decoding
-	$(PY) -m benchmarks.decoder_layer
+	$(PY) -m benchmarks.generation --out build/benchmarks

@@ -1,4 +1,4 @@
-"""The first call in a new process with empty caches: python -m benchmarks --only cold_start"""
+"""The first call in a new process with empty caches."""
 
 import os
 import subprocess
@@ -6,12 +6,14 @@ import sys
 import tempfile
 import timeit
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
 from benchmarks import linear, race, timing
 from benchmarks.results import Result
 from benchmarks.shapes import LAYERS
+from benchmarks.workers import Job
 
 CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "XDG_CACHE_HOME")
 M = 16
@@ -30,7 +32,7 @@ def first_call_us(how: str, side: str) -> float:
         if how == "eager":
             torch._scaled_mm(a, w.t(), scale_a, scale_b, out_dtype=torch.bfloat16)
         else:
-            torch.compile(linear.linear, mode=race.COMPILE_MODES[side])(x, w, scale_b, False)
+            torch.compile(linear.linear, mode=race.COMPILE_MODES.get(side))(x, w, scale_b, False)
         torch.accelerator.synchronize()
 
     return 1e6 * timeit.timeit(call, number=1)
@@ -39,17 +41,24 @@ def first_call_us(how: str, side: str) -> float:
 def in_new_process(how: str, side: str) -> float:
     with tempfile.TemporaryDirectory() as folder:
         command = sys.executable, "-m", "benchmarks.cold_start", how, side
-        return float(
-            subprocess.check_output(command, env=os.environ | dict.fromkeys(CACHES, folder))
-        )
+        environment = os.environ | dict.fromkeys(CACHES, folder)
+        del environment["TORCHINDUCTOR_COMPILE_THREADS"]
+        return float(subprocess.check_output(command, env=environment))
 
 
 def run() -> Iterator[Result]:
-    for how, stock_modes in (("eager", ["default"]), ("compiled", ["default", "max-autotune"])):
-        ours = in_new_process(how, "ours")
-        for mode in stock_modes:
-            work = f"first call, {how}" + f", against {mode}" * (how == "compiled")
-            yield Result(work, "Llama-3-8B o", M, ours, in_new_process(how, mode))
+    """The processes run side by side, and hardly use the card."""
+    rows = ("eager", "stock"), ("compiled", "stock"), ("compiled", "max-autotune")
+    cases = [*rows, ("eager", "default"), ("compiled", "default")]
+    with ThreadPoolExecutor(len(cases)) as pool:
+        times = dict(zip(cases, pool.map(lambda case: in_new_process(*case), cases), strict=True))
+    for how, peer in rows:
+        ours = times[how, "default"]
+        yield Result(f"first call, {how}", peer, "Llama-3-8B o", M, times[how, peer], ours, ours)
+
+
+def jobs() -> dict[str, Job]:
+    return {"Llama-3-8B": run}
 
 
 if __name__ == "__main__":

@@ -1,9 +1,8 @@
-"""A Llama-3-8B decoder layer beside bf16 and torchao: python -m benchmarks.decoder_layer"""
+"""A compiled Llama-3-8B decoder layer with rowwise scales, beside bf16 and stock torchao."""
 
-import argparse
 import copy
 import functools
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +11,10 @@ from torchao import quantization as ao
 
 import torch_fp8_ascend as fp8
 from benchmarks import timing
+from benchmarks.race import Race
+from benchmarks.results import Result
 from benchmarks.shapes import LAYERS
+from benchmarks.workers import Job
 
 HEAD = 128
 CALLS = 8
@@ -52,69 +54,31 @@ def inputs(m: int, width: int, device: torch.device) -> list[torch.Tensor]:
     return [tensor.to(device, torch.bfloat16) for tensor in tensors]
 
 
-def with_torchao(layer: nn.Module, options: Any) -> nn.Module:
-    granularity = ao.PerTensor() if options.recipe == "tensorwise" else ao.PerRow()
-    config = (
-        ao.Float8WeightOnlyConfig
-        if options.weight_only
-        else ao.Float8DynamicActivationFloat8WeightConfig
-    )
-    # Its Inductor settings are global, and would reach the other sides too.
-    ao.quantize_(layer, config(granularity=granularity, set_inductor_config=False))
-    return layer
-
-
-def with_ours(layer: nn.Module, options: Any) -> nn.Module:
-    activations = "weight_only" if options.weight_only else "dynamic"
-    return fp8.nn.convert(layer, options.recipe, activations=activations)
-
-
-def measure(
-    layers: dict[str, nn.Module], given: list[torch.Tensor]
-) -> tuple[dict[str, float], dict[str, int]]:
-    x = given[0]
-    right = (layers["bf16"](*given) - x).float()
-    graphs, peaks = {}, {}
-    for side, layer in layers.items():
-        torch.compiler.reset()
-        (fp8.enable if side == "ours" else fp8.disable)(x.device)
-        call = functools.partial(torch.compile(layer, dynamic=False, fullgraph=True), *given)
-        error = ((call() - x).float() - right).norm() / right.norm()
-        assert error < ERROR_LIMIT, f"{side} is {error:.0%} from eager bf16"
-        peaks[side] = timing.peak_bytes(call)
-        # One layer's weights overflow L2, so there is no need to rotate them.
-        graphs[side] = timing.capture(lambda function: function(), [call] * CALLS)
-    return timing.microseconds(graphs, CALLS), peaks
-
-
 @torch.no_grad()
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--m", nargs="+", type=int, default=(1, 16, 4096))
-    parser.add_argument("--recipe", default="rowwise", help="torchao's is rowwise or tensorwise")
-    parser.add_argument("--weight-only", action="store_true")
-    options = parser.parse_args()
+def run(m: int) -> Iterator[Result]:
     device = timing.accelerator()
-    allocated = torch.get_device_module(device).memory_allocated
-    torch.manual_seed(0)
     with device:
-        original = DecoderLayer(LAYERS["Llama-3-8B"]).bfloat16()
+        wide = DecoderLayer(LAYERS["Llama-3-8B"]).bfloat16()
+    x, *angles = inputs(m, wide.o.out_features, device)
+    right = (wide(x, *angles) - x).float()
 
-    layers, resident = {}, {}
-    sides = {"bf16": lambda layer, _: layer, "torchao": with_torchao, "ours": with_ours}
-    for side, prepare in sides.items():
-        before = allocated()
-        layers[side] = prepare(copy.deepcopy(original), options)
-        resident[side] = allocated() - before
+    def check(side: str, result: torch.Tensor) -> None:
+        error = ((result - x).float() - right).norm() / right.norm()
+        assert error < ERROR_LIMIT, f"{side} is {error:.0%} from eager bf16"
 
-    print(f"| M | {' | '.join(sides)} | speed against bf16 | against torchao |")
-    for m in options.m:
-        times, peaks = measure(layers, inputs(m, original.o.out_features, device))
-        cells = [f"{times[s]:.1f} µs, {(resident[s] + peaks[s]) / 2**20:.0f} MiB" for s in sides]
-        cells += [f"{times[rival] / times['ours']:.2f}x" for rival in ("bf16", "torchao")]
-        print(f"| {m} | {' | '.join(cells)} |", flush=True)
-    print(f"Memory is the weights plus one call's peak. {timing.describe_machine()}")
+    ours = fp8.nn.convert(copy.deepcopy(wide), "rowwise")
+    race = Race([x] * CALLS, check)  # one layer's weights overflow L2, so none are rotated
+    race.enter_compiled("bf16", lambda x: wide(x, *angles))
+    if device.type == "cuda":  # stock torchao refuses an NPU
+        # Its Inductor settings are global, and would reach the other sides too.
+        config = ao.Float8DynamicActivationFloat8WeightConfig(
+            granularity=ao.PerRow(), set_inductor_config=False
+        )
+        ao.quantize_(theirs := copy.deepcopy(wide), config)
+        race.enter_compiled("torchao", lambda x: theirs(x, *angles))
+    race.enter_ours_compiled(lambda x: ours(x, *angles))
+    yield race.result(f"compiled decoder layer, M = {m}", "torchao", "Llama-3-8B", m)
 
 
-if __name__ == "__main__":
-    main()
+def jobs() -> dict[str, Job]:
+    return {f"Llama-3-8B {m}": functools.partial(run, m) for m in (1, 16, 4096)}

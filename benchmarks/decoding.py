@@ -1,52 +1,28 @@
-"""The 910B's path, which decodes bytes, beside a bf16 matmul: python -m benchmarks.decoding"""
+"""The 910B's path, which decodes bytes, beside a bf16 matmul."""
 
+import functools
 import os
-import statistics
+from collections.abc import Iterator
+from unittest import mock
 
-import torch
-
-import torch_fp8_ascend as fp8
-from benchmarks import timing
-from benchmarks.scaled_mm import check, random_fp8, rotated_weights
-from benchmarks.shapes import LAYERS
-
-
-def measure(m: int, weights: list[torch.Tensor], wide: list[torch.Tensor]) -> dict[str, float]:
-    (n, k), device = weights[0].shape, timing.accelerator()
-    a, x = random_fp8(m, k), torch.randn(m, k, device=device).bfloat16()
-    scale_a, scale_b = (torch.rand(shape, device=device) + 0.5 for shape in ((m, 1), (1, n)))
-
-    def gemm(w: torch.Tensor) -> torch.Tensor:
-        return torch._scaled_mm(a, w.t(), scale_a, scale_b, out_dtype=torch.bfloat16)
-
-    with fp8.record() as calls:
-        check(gemm(weights[0]), a, weights[0], scale_a, scale_b)
-    if "bytes" not in calls[0].reason:
-        raise AssertionError(f"it ran {calls}")
-    graphs = {
-        "bf16": timing.capture(lambda w: x @ w.t(), wide),
-        "ours": timing.capture(gemm, weights),
-    }
-    return timing.microseconds(graphs, len(weights))
+from benchmarks import scaled_mm
+from benchmarks.results import Result
+from benchmarks.shapes import EVERY_LAYER
+from benchmarks.workers import Job
 
 
-def main() -> None:
-    os.environ["TORCH_FP8_ASCEND_FORCE"] = "bytes"
-    fp8.enable(timing.accelerator())
-    speeds = []
-    for model, layers in LAYERS.items():
-        for layer, (n, k) in layers.items():
-            weights = rotated_weights(n, k)
-            wide = [
-                fp8.dequantize(w, torch.ones(1, device=w.device), torch.bfloat16) for w in weights
-            ]
-            for m in (1, 16):
-                times = measure(m, weights, wide)
-                speeds.append(times["bf16"] / times["ours"])
-                print(f"{model} {layer}, M={m}: {times['bf16']:.1f} / {times['ours']:.1f} us")
-    mean = statistics.geometric_mean(speeds)
-    print(f"Speed against bf16: {mean:.2f} (worst {min(speeds):.2f}). {timing.describe_machine()}")
+def run(layer: str) -> Iterator[Result]:
+    weights = scaled_mm.rotated_weights(*EVERY_LAYER[layer])
+    wide, w = scaled_mm.widened(weights), scaled_mm.last_rows(weights[0])
+    for m in (1, 16):
+        race, gemm = scaled_mm.prepared(m, weights, w, "rowwise")
+        scaled_mm.enter_bf16(race, m, wide)
+        with mock.patch.dict(os.environ, TORCH_FP8_ASCEND_FORCE="bytes"):
+            calls = race.enter("default", gemm)
+        if "bytes" not in calls[0].reason:
+            raise AssertionError(f"it ran {calls}")
+        yield race.gemm_result("M <= 16, emulated FP8", "bf16", layer, m, *EVERY_LAYER[layer])
 
 
-if __name__ == "__main__":
-    main()
+def jobs() -> dict[str, Job]:
+    return {layer: functools.partial(run, layer) for layer in EVERY_LAYER}

@@ -1,98 +1,73 @@
-"""A compiled, dynamically quantised linear layer beside stock: python -m benchmarks.linear"""
+"""A compiled, dynamically quantised linear layer, beside stock `torch.compile`."""
 
-import argparse
+import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from benchmarks import race, results, timing
+from benchmarks import timing
+from benchmarks.race import Function, Race
 from benchmarks.results import Result
-from benchmarks.scaled_mm import rotated_weights
-from benchmarks.shapes import LAYERS
+from benchmarks.scaled_mm import in_turn, rotated_weights, scales
+from benchmarks.shapes import EVERY_LAYER
+from benchmarks.workers import Job
 
 Tensor = torch.Tensor
+_AUTOTUNED = "Llama-3-8B"  # the search takes a minute for each case
 
 
 def linear(x: Tensor, weight: Tensor, weight_scale: Tensor, fast: bool) -> Tensor:
-    rowwise = weight_scale.numel() > 1
-    amax = x.abs().amax(-1, keepdim=True) if rowwise else x.abs().amax()
-    scale = 448.0 / amax.float().clamp(min=1e-12)
-    data = (x.float() * scale).clamp(-448, 448).to(weight.dtype)
-    return torch._scaled_mm(data, weight.t(), 1 / scale, weight_scale, None, None, x.dtype, fast)
+    """With rowwise scales, or with blocks of 128 if the weight has those."""
+    has_blocks = weight_scale.shape[1] != len(weight)
+    spans = x.unflatten(1, (-1, 128)) if has_blocks else x
+    scale = 448.0 / spans.abs().amax(-1, keepdim=True).float().clamp(min=1e-12)
+    data = (spans.float() * scale).clamp(-448, 448).to(weight.dtype).flatten(1)
+    scale = (1 / scale).flatten(1)
+    if has_blocks and x.is_cuda and not timing.is_ours():  # cuBLAS wants them along M
+        scale = scale.t().contiguous().t()
+    return torch._scaled_mm(data, weight.t(), scale, weight_scale, None, None, x.dtype, fast)
 
 
-def after_rms_norm(x: Tensor, *weights: Any) -> Tensor:
-    wide = x.float()
-    return linear(
-        (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype), *weights
-    )
-
-
-def after_silu(x: Tensor, *weights: Any) -> Tensor:
-    gate, up = x.chunk(2, -1)
-    return linear(F.silu(gate) * up, *weights)
-
-
-# The function, whether its scales are rowwise, and its input's width as a multiple of K.
-CASES: dict[str, tuple[Callable[..., Tensor], bool, int]] = {
-    "rowwise": (linear, True, 1),
-    "tensorwise": (linear, False, 1),
-    "rms_norm": (after_rms_norm, True, 1),
-    "silu": (after_silu, True, 2),
-}
-
-
-def weight_scale(weight: Tensor, rowwise: bool = True) -> Tensor:
+def weight_scale(weight: Tensor, recipe: str = "rowwise") -> Tensor:
     n, k = weight.shape
-    return (torch.rand((1, n) if rowwise else (), device=weight.device) + 0.5) / k**0.5
+    return (scales(1, n) if recipe == "rowwise" else scales(n // 128, k // 128).t()) / k**0.5
 
 
-def beside_eager(function: Callable[[Any], Tensor], inputs: Sequence[Any]) -> race.Outcome:
-    timing.serve("ours")
+def compiled_race(function: Function, inputs: Sequence[Any], peers: Sequence[str]) -> Race:
+    timing.serve("alone")
     right = function(inputs[0]).float()
 
     def check(side: str, result: Tensor) -> None:
         # Stock skips a bf16 rounding, which changes some FP8 codes.
         error = (result.float() - right).norm() / right.norm()
-        assert error < (0.02 if side == "ours" else 0.08), f"{side} is {error:.1%} from eager"
+        assert error < (0.02 if side in timing.OURS else 0.08), f"{side} is {error:.1%} from eager"
 
-    return race.compiled(function, inputs, check)
-
-
-def measure(case: str, model: str, layer: str, m: int, fast: bool) -> Result:
-    (function, rowwise, width), (n, k) = CASES[case], LAYERS[model][layer]
-    weights = rotated_weights(n, k)
-    x = torch.randn(m, width * k, device=timing.accelerator()).bfloat16()
-    scale = weight_scale(weights[0], rowwise)
-    ours, stock, peak = beside_eager(lambda weight: function(x, weight, scale, fast), weights)
-    work = f"compiled linear, {case}, M {'<= 16' if m <= 16 else f'= {m}'}{', fast' * fast}"
-    share = timing.bandwidth_share(x.nbytes + n * k + 2 * m * n, ours)
-    return Result(work, f"{model} {layer}", m, ours, stock, None, None, share, peak)
+    race = Race(inputs, check)
+    for peer in peers:
+        race.enter_compiled(peer, function)
+    race.enter_ours_compiled(function)
+    return race
 
 
-def run(
-    models: Sequence[str] = tuple(LAYERS),
-    cases: Sequence[str] = ("rowwise",),
-    ms: Sequence[int] = (1, 16),
-    fast: bool = False,
-) -> Iterator[Result]:
-    for case, model, m in itertools.product(cases, models, ms):
-        yield from (measure(case, model, layer, m, fast) for layer in LAYERS[model])
+def run(layer: str, m: int) -> Iterator[Result]:
+    """A large layer ends in a GELU, which our kernel can fuse and the vendor's cannot."""
+    (n, k), is_large = EVERY_LAYER[layer], m > 16
+    weights = in_turn(rotated_weights(n, k), m)
+    x, scale = torch.randn(m, k, device=weights[0].device).bfloat16(), weight_scale(weights[0])
+    after = F.gelu if is_large else lambda y: y
+    peers = ["stock"] + ["max-autotune"] * (layer.startswith(_AUTOTUNED) and not is_large)
+    race = compiled_race(lambda w: after(linear(x, w, scale, is_large)), weights, peers)
+    work = f"and GELU, rowwise, M = {m}, fast" if is_large else "layer, rowwise, M <= 16"
+    for peer in peers:
+        yield race.result(
+            f"compiled linear {work}", peer, layer, m, 0, x.nbytes + n * k + 2 * m * n
+        )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=LAYERS, default="Llama-3-8B")
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--m", nargs="+", type=int, default=(1, 4, 16, 4096))
-    parser.add_argument("--fast-accum", action="store_true")
-    options = parser.parse_args()
-    found = results.collect(run([options.model], options.cases, options.m, options.fast_accum))
-    print(results.table(found), timing.describe_machine(), sep="\n")
-
-
-if __name__ == "__main__":
-    main()
+def jobs() -> dict[str, Job]:
+    cases = [*itertools.product(EVERY_LAYER, (1, 16))]
+    cases += [(layer, 4096) for layer in EVERY_LAYER if layer.endswith("up")]
+    return {f"{layer} {m}": functools.partial(run, layer, m) for layer, m in cases}

@@ -16,19 +16,20 @@ def draw(results: Sequence[Result], title: str, path: Path) -> None:
     axes = figure.subplots()
 
     def rate(result: Result, us: float | None) -> float:
-        return (result.tflops or 0) * result.ours_us / us if us else float("nan")
+        return (result.tflops or 0) * result.default_us / us if us else float("nan")
 
-    peak = max(rate(x, min(x.ours_us, x.stock_us or x.ours_us)) for x in results)
+    results = [x for x in results if x.job.startswith("scaled_mm")]
+    peak = max(rate(x, min(x.alone_us, x.peer_us or x.alone_us)) for x in results)
     for accumulation, style in (("exact", "--"), ("fast", "-")):
         line = [
             x for x in results if x.case == CASE and x.work.endswith(f"rowwise, {accumulation}")
         ]
         ms = [x.m for x in line]
-        axes.plot(ms, [x.tflops for x in line], f"C3o{style}", label=f"ours, {accumulation}")
-        stock = [rate(x, x.stock_us) for x in line]
+        ours, stock = [rate(x, x.alone_us) for x in line], [rate(x, x.peer_us) for x in line]
+        axes.plot(ms, ours, f"C3o{style}", label=f"our kernels alone, {accumulation}")
         axes.plot(ms, stock, f"C0{style}", label=f"stock, {accumulation}")
     axes.plot(ms, [rate(x, x.bf16_us) for x in line], "C2:", label="bf16")
-    roof = [min(peak, rate(x, x.ours_us * (x.bandwidth_share or 0))) for x in line]
+    roof = [min(peak, rate(x, x.default_us * (x.bandwidth_share or 0))) for x in line]
     axes.plot(ms, roof, "k", linewidth=0.8, label="roofline")
     axes.set(xscale="log", yscale="log", xlabel="M", ylabel="TFLOPS")
     axes.set_title(f"{CASE}, rowwise scales\n{title}", fontsize=10)

@@ -1,4 +1,4 @@
-"""`quantize` beside an elementwise kernel's bandwidth: python -m benchmarks.quantize"""
+"""`quantize` beside an elementwise kernel's bandwidth."""
 
 import functools
 from collections.abc import Iterator
@@ -6,8 +6,9 @@ from collections.abc import Iterator
 import torch
 
 import torch_fp8_ascend as fp8
-from benchmarks import results, timing
+from benchmarks import timing
 from benchmarks.results import Result
+from benchmarks.workers import Job
 from torch_fp8_ascend.reference import quantize as reference
 from torch_fp8_ascend.scaling.recipes import Recipe
 
@@ -26,20 +27,18 @@ def check(x: torch.Tensor, recipe: str) -> None:
         raise AssertionError(f"wrong {recipe} result for {tuple(x.shape)}")
 
 
-def run() -> Iterator[Result]:
-    """Stock is an elementwise kernel that moves as many bytes."""
-    for m, k in SHAPES:
-        count = timing.copies_to_rotate(2 * m * k)
-        xs = [torch.randn(m, k, device=timing.accelerator()).bfloat16() for _ in range(count)]
-        graphs = {"elementwise": timing.capture(torch.neg, xs)}
-        for recipe in BYTES:
-            check(xs[0], recipe)
-            graphs[recipe] = timing.capture(functools.partial(fp8.quantize, recipe=recipe), xs)
-        times = timing.microseconds(graphs, count)
-        for recipe, size in BYTES.items():
-            least = times["elementwise"] * size / ELEMENTWISE_BYTES
-            yield Result(f"quantise, {recipe}", f"K={k}", m, times[recipe], least)
+def run(m: int, k: int) -> Iterator[Result]:
+    count = timing.copies_to_rotate(2 * m * k)
+    xs = [torch.randn(m, k, device=timing.accelerator()).bfloat16() for _ in range(count)]
+    graphs = {"elementwise": timing.capture(torch.neg, xs)}
+    for recipe in BYTES:
+        check(xs[0], recipe)
+        graphs[recipe] = timing.capture(functools.partial(fp8.quantize, recipe=recipe), xs)
+    times = timing.microseconds(graphs, count)
+    for recipe, size in BYTES.items():
+        least, ours = times["elementwise"] * size / ELEMENTWISE_BYTES, times[recipe]
+        yield Result(f"quantise, {recipe}", "bandwidth", f"K={k}", m, least, ours, ours)
 
 
-if __name__ == "__main__":
-    print(results.table(results.collect(run())), timing.describe_machine(), sep="\n")
+def jobs() -> dict[str, Job]:
+    return {f"{m}x{k}": functools.partial(run, m, k) for m, k in SHAPES}

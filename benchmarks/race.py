@@ -1,74 +1,85 @@
-"""Checks a call and times it, as stock serves it and as we do, eagerly or compiled."""
+"""Checks a call and times it: as its peers serve it, by default, and on our kernels alone."""
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
 import torch_fp8_ascend as fp8
-from benchmarks import timing
+from benchmarks import timing, workers
+from benchmarks.results import Result
 
+Function = Callable[[Any], Any]
+Check = Callable[[str, Any], None]  # takes a side, and its result for the first input
 # The graph that times a call makes Inductor's own graphs needless.
-COMPILE_MODES = {"default": None, "max-autotune": "max-autotune-no-cudagraphs", "ours": None}
+COMPILE_MODES = {"max-autotune": "max-autotune-no-cudagraphs"}
 
 
-class Outcome(NamedTuple):
-    ours_us: float
-    stock_us: float | None
-    peak_memory: float | None
+@dataclass
+class Race:
+    inputs: Sequence[Any]
+    check: Check
+    graphs: dict[str, Any] = field(default_factory=dict)
+    peaks: dict[str, int] = field(default_factory=dict)
 
-
-def eager(function: Callable[[Any], Any], inputs: Sequence[Any], check: Callable) -> Outcome:
-    """`check` takes the side, and its result for the first input."""
-
-    def watched(side: str) -> Callable[[Any], Any]:
-        with fp8.record() as calls:
-            function(inputs[0])
-        if [call.path for call in calls] != ["triton"] * (side == "ours"):
-            raise AssertionError(f"the {side} side ran {calls}")
-        return function
-
-    return _race(("stock", "ours"), watched, inputs, check)
-
-
-def compiled(
-    function: Callable[[Any], Any],
-    inputs: Sequence[Any],
-    check: Callable,
-    then: Callable[[Any], Any] = lambda result: result,
-) -> Outcome:
-    """Stock's time is the better of its two modes. `then` follows each call, and is timed too."""
-
-    def compile_for(side: str) -> Callable[[Any], Any]:
-        torch.compiler.reset()
-        optimised = torch.compile(function, dynamic=False, fullgraph=True, mode=COMPILE_MODES[side])
-        return lambda value: then(optimised(value))
-
-    return _race(list(COMPILE_MODES), compile_for, inputs, check)
-
-
-def _race(
-    sides: Sequence[str], prepare: Callable[[str], Any], inputs: Sequence[Any], check: Callable
-) -> Outcome:
-    graphs, peaks = {}, {}
-    for side in sides:
+    def enter(self, side: str, function: Function, inputs: Sequence[Any] = ()) -> list[Any]:
+        """Gives the record of its first call. A peer with `inputs` of its own goes unchecked."""
         timing.serve(side)
+        first = (inputs or self.inputs)[0]
         try:
-            function = prepare(side)
-            result = function(inputs[0])
-        except RuntimeError as error:  # torch_npu refuses many calls
-            if side == "ours":
+            with fp8.record() as calls:
+                result = function(first)
+        except RuntimeError as error:  # torch_npu refuses many calls, and so does cuBLAS
+            if side in timing.OURS or isinstance(error, torch.OutOfMemoryError):
                 raise
             print(f"{side} refuses this case: {str(error)[:200]}", file=sys.stderr)
-            continue
-        check(side, result)
-        peaks[side] = timing.peak_bytes(functools.partial(function, inputs[0]))
-        graphs[side] = timing.capture(function, inputs)
-    times = timing.microseconds(graphs, len(inputs))
-    ours = times.pop("ours")
-    if not times:
-        return Outcome(ours, None, None)
-    best = min(times, key=times.__getitem__)
-    return Outcome(ours, times[best], peaks["ours"] / peaks[best])
+            return []
+        if not inputs:
+            self.check(side, result)
+        if calls and side not in timing.OURS:
+            raise AssertionError(f"the {side} side ran {calls}")
+        del result
+        self.peaks[side] = timing.peak_bytes(functools.partial(function, first))
+        self.graphs[side] = timing.capture(function, inputs or self.inputs)
+        return calls
+
+    def enter_eager(self, function: Function) -> None:
+        """Where the default is our kernel, the two sides are one, and are timed once."""
+        paths = {call.path for call in self.enter("default", function)}
+        if "vendor" in paths:
+            paths = {call.path for call in self.enter("alone", function)}
+        if paths != {"triton"}:
+            raise AssertionError(f"our side ran on {paths}")
+
+    def enter_compiled(self, side: str, function: Any, then: Function = lambda x: x) -> list[Any]:
+        """`then` follows each call, and is timed too."""
+        workers.forget_compiled_code()
+        mode: Any = COMPILE_MODES.get(side)
+        optimised = torch.compile(function, dynamic=False, fullgraph=True, mode=mode)
+        return self.enter(side, lambda value: then(optimised(value)))
+
+    def enter_ours_compiled(self, function: Any, then: Function = lambda x: x) -> None:
+        if any(call.path == "vendor" for call in self.enter_compiled("default", function, then)):
+            self.enter_compiled("alone", function, then)
+
+    @functools.cached_property
+    def times(self) -> Mapping[str, float]:
+        return timing.microseconds(self.graphs, len(self.inputs))
+
+    def result(
+        self, work: str, peer: str, case: str, m: int, flops: int = 0, least_bytes: int = 0
+    ) -> Result:
+        times, default = self.times, self.times["default"]
+        return Result(
+            *(work, peer, case, m, times.get(peer), default, times.get("alone", default)),
+            bf16_us=None if peer == "bf16" else times.get("bf16"),
+            tflops=1e-6 * flops / default or None,
+            bandwidth_share=timing.bandwidth_share(least_bytes, default) if least_bytes else None,
+            peak_memory=self.peaks["default"] / self.peaks[peer] if self.peaks.get(peer) else None,
+        )
+
+    def gemm_result(self, work: str, peer: str, case: str, m: int, n: int, k: int) -> Result:
+        return self.result(work, peer, case, m, 2 * m * n * k, m * k + n * k + 2 * m * n)

@@ -2,56 +2,55 @@
 
 import csv
 import statistics
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
+from typing import Any
 
 MEMORY_LIMIT = 0.9  # of an elementwise kernel's bandwidth
 
 
 @dataclass
 class Result:
-    work: str  # its row in the table
+    work: str  # with the peer, its row in the table
+    peer: str
     case: str
     m: int
-    ours_us: float
-    stock_us: float | None  # None where stock refuses the call
+    peer_us: float | None  # None where the peer refuses the call
+    default_us: float
+    alone_us: float  # with TORCH_FP8_ASCEND_BACKEND=triton
     bf16_us: float | None = None
-    tflops: float | None = None
+    tflops: float | None = None  # by default
     bandwidth_share: float | None = None  # of an elementwise kernel's, for the least bytes moved
-    peak_memory: float | None = None  # against stock's
+    peak_memory: float | None = None  # against the peer's
+    job: str = ""
+    machine: str = ""
+    source: str = ""  # a digest of the package's
 
     @property
     def is_at_memory_limit(self) -> bool:
-        return (self.bandwidth_share or 0) >= MEMORY_LIMIT
-
-    def cells(self) -> dict[str, object]:
-        return {k: round(v, 3) if isinstance(v, float) else v for k, v in asdict(self).items()}
+        return self.peer == "stock" and (self.bandwidth_share or 0) >= MEMORY_LIMIT
 
 
-def collect(results: Iterable[Result]) -> list[Result]:
-    """Prints each as it comes."""
-    kept = []
-    for result in results:
-        print(*(f"{k}={v}" for k, v in result.cells().items() if v is not None), flush=True)
-        kept.append(result)
-    return kept
-
-
-def write(results: Sequence[Result], path: Path) -> None:
-    with path.open("w", newline="") as file:
-        writer = csv.DictWriter(file, [field.name for field in fields(Result)], lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(result.cells() for result in results)
+def append(path: Path, results: Sequence[Result], job: str, machine: str, source: str) -> None:
+    """A job's cases are written together, so that a run can stop and resume."""
+    with path.open("a", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        if not file.tell():
+            writer.writerow(field.name for field in fields(Result))
+        for result in results:
+            cells = asdict(replace(result, job=job, machine=machine, source=source)).values()
+            writer.writerow(round(x, 3) if isinstance(x, float) else x for x in cells)
 
 
 def read(path: Path) -> list[Result]:
     with path.open(newline="") as file:
         _, *rows = csv.reader(file)
-    return [
-        Result(work, case, int(m), float(ours), *(float(x) if x else None for x in rest))
-        for work, case, m, ours, *rest in rows
-    ]
+    found = []
+    for work, peer, case, m, *figures, job, machine, source in rows:
+        cells: list[Any] = [*(float(x) if x else None for x in figures), job, machine, source]
+        found.append(Result(work, peer, case, int(m), *cells))
+    return found
 
 
 def _ratio(values: Sequence[float], summary: Callable[[Sequence[float]], float]) -> str:
@@ -62,23 +61,19 @@ def _ratio(values: Sequence[float], summary: Callable[[Sequence[float]], float])
 
 
 def table(results: Sequence[Result]) -> str:
-    """Geometric means. Cases at the memory's limit are counted, and left out of the first two."""
-    lines = [
-        "| Work | Against stock | Worst | Cases | At the limit | Against bf16 | Peak memory |",
-        "|---|---|---|---|---|---|---|",
-    ]
-    for work in dict.fromkeys(result.work for result in results):
-        cases = [result for result in results if result.work == work]
-        limited = sum(x.is_at_memory_limit for x in cases)
-        speeds = [x.stock_us / x.ours_us for x in cases if x.stock_us and not x.is_at_memory_limit]
-        against_bf16 = [x.bf16_us / x.ours_us for x in cases if x.bf16_us]
-        peaks = [x.peak_memory for x in cases if x.peak_memory]
-        cells = [
-            _ratio(speeds, statistics.geometric_mean),
-            _ratio(speeds, min),
-            f"{len(cases)} | {limited}",
-            _ratio(against_bf16, statistics.geometric_mean),
-            _ratio(peaks, max),
-        ]
-        lines.append(f"| {work} | {' | '.join(cells)} |")
+    """Geometric means. A case at the memory's limit counts for the worst, but not for the mean."""
+    heads = "Work", "Peer", "Default", "Worst", "Our kernels alone", "Worst", "Cases"
+    heads += "At the limit", "Against bf16", "Peak memory"  # type: ignore[assignment]
+    lines = [f"| {' | '.join(heads)} |", "|---" * len(heads) + "|"]
+    for row in dict.fromkeys((x.work, x.peer) for x in results):
+        cases, cells = [x for x in results if (x.work, x.peer) == row], [*row]
+        for side in "default_us", "alone_us":
+            speeds = [(x.peer_us / getattr(x, side), x) for x in cases if x.peer_us]
+            counted = [speed for speed, x in speeds if not x.is_at_memory_limit]
+            cells += _ratio(counted, statistics.geometric_mean), _ratio([x for x, _ in speeds], min)
+        against_bf16 = [x.bf16_us / x.default_us for x in cases if x.bf16_us]
+        cells += str(len(cases)), str(sum(x.is_at_memory_limit for x in cases))
+        cells.append(_ratio(against_bf16, statistics.geometric_mean))
+        cells.append(_ratio([x.peak_memory for x in cases if x.peak_memory], max))
+        lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)

@@ -1,16 +1,16 @@
-"""Our `torch._scaled_mm` beside the stock one: python -m benchmarks.scaled_mm"""
+"""`torch._scaled_mm` with tensorwise and rowwise scales, beside the stock one."""
 
-import argparse
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import torch
 
-from benchmarks import race, results, timing
+from benchmarks import timing
+from benchmarks.race import Check, Function, Race
 from benchmarks.results import Result
-from benchmarks.shapes import LAYERS
+from benchmarks.shapes import EVERY_LAYER
+from benchmarks.workers import Job
 from torch_fp8_ascend.testing.formats import values
 
 MS = (1, 16, 50, 128, 300, 512, 1000, 2048, 3000, 4096, 8192)
@@ -35,69 +35,72 @@ def on_host(tensor: torch.Tensor) -> torch.Tensor:
     return torch.from_numpy(values(tensor))
 
 
-def check(result: torch.Tensor, a: torch.Tensor, w: torch.Tensor, *scales: torch.Tensor) -> None:
-    """A spread of rows and columns, the last included, against float64 on the host."""
-    rows, columns = (
-        slice((size - 1) % step, None, step)
-        for size, step in zip(result.shape, (131, 509), strict=True)
-    )
-    by_row, by_column = (x.cpu().expand(result.shape)[rows, columns] for x in scales)
-    scale = by_row * by_column
-    x, y = on_host(a[rows]), on_host(w[columns])
-    exact = x @ y.t() * scale
-    # bf16 rounding, and a fast accumulator's truncations, which add up like the terms themselves.
-    allowed = 2**-8 * exact.abs() + 2**-4 * a.shape[1] ** 0.5 * scale
-    if not ((result[rows, columns].cpu() - exact).abs() <= allowed).all():
-        raise AssertionError(f"wrong result for {tuple(a.shape)} x {tuple(w.shape)}")
+def scales(*shape: int) -> torch.Tensor:
+    return torch.rand(shape, device=timing.accelerator()) + 0.5
 
 
-def measure(
-    m: int, weights: Sequence[torch.Tensor], recipe: str, accumulation: str
-) -> race.Outcome:
-    n, k = weights[0].shape
-    a, fast = random_fp8(m, k), accumulation == "fast"
-    shapes = ((m, 1), (1, n)) if recipe == "rowwise" else ((1,), (1,))
-    scale_a, scale_b = (torch.rand(shape, device=a.device) + 0.5 for shape in shapes)
-    return race.eager(
-        lambda w: torch._scaled_mm(a, w.t(), scale_a, scale_b, None, None, torch.bfloat16, fast),
-        weights,
-        lambda side, result: check(result, a, weights[0], scale_a, scale_b),
-    )
+def in_turn(weights: Sequence[torch.Tensor], m: int) -> Sequence[torch.Tensor]:
+    """A large GEMM's own operands and result overflow L2."""
+    return weights[:2] if m >= 2048 else weights
 
 
-def gemm_result(
-    work: str, case: str, sizes: tuple[int, int, int], outcome: race.Outcome, bf16: float | None
-) -> Result:
-    (m, n, k), (ours, stock, peak) = sizes, outcome
-    share = timing.bandwidth_share(m * k + n * k + 2 * m * n, ours)
-    return Result(work, case, m, ours, stock, bf16, 2e-6 * m * n * k / ours, share, peak)
+def some_rows(m: int) -> list[int]:
+    return [0, m // 2, m - 1]
 
 
-def run(models: Sequence[str] = tuple(LAYERS), ms: Sequence[int] = MS) -> Iterator[Result]:
-    for model in models:
-        for layer, (n, k) in LAYERS[model].items():
-            weights = rotated_weights(n, k)
-            wide = [torch.randn_like(w, dtype=torch.bfloat16) for w in weights]
-            for m in ms:
-                x = torch.randn(m, k, device=wide[0].device, dtype=torch.bfloat16)
-                bf16 = timing.alone(functools.partial(torch.nn.functional.linear, x), wide)
-                for recipe, accumulation in MODES:
-                    work = f"{size_class(m)}, {recipe}, {accumulation}"
-                    outcome = measure(m, weights, recipe, accumulation)
-                    yield gemm_result(work, f"{model} {layer}", (m, n, k), outcome, bf16)
+def checker(rows: Sequence[int], exact: torch.Tensor) -> Check:
+    """For the last columns of some rows, whose values in float64 are given."""
+
+    def check(side: str, result: torch.Tensor) -> None:
+        got = result[rows, -exact.shape[1] :].cpu().double()
+        # A bf16 rounding, and a fast accumulator's truncations.
+        torch.testing.assert_close(got, exact, rtol=2**-7, atol=2**-4 * exact.std().item())
+
+    return check
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=LAYERS, default=list(LAYERS))
-    parser.add_argument("--m", nargs="+", type=int, default=MS)
-    parser.add_argument("--csv", type=Path, help="write every row to this file")
-    options = parser.parse_args()
-    found = results.collect(run(options.models, options.m))
-    if options.csv:
-        results.write(found, options.csv)
-    print(results.table(found), timing.describe_machine(), sep="\n")
+def last_rows(weight: torch.Tensor) -> torch.Tensor:
+    return on_host(weight[-128:])
 
 
-if __name__ == "__main__":
-    main()
+def enter_bf16(race: Race, m: int, wide: Sequence[torch.Tensor]) -> None:
+    x = torch.randn(m, wide[0].shape[1], device=wide[0].device, dtype=torch.bfloat16)
+    race.enter("bf16", functools.partial(torch.nn.functional.linear, x), in_turn(wide, m))
+
+
+def widened(weights: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    return [torch.randn_like(w, dtype=torch.bfloat16) for w in weights]
+
+
+def prepared(
+    m: int, weights: Sequence[torch.Tensor], w: torch.Tensor, recipe: str, fast: bool = False
+) -> tuple[Race, Function]:
+    """`w` has the first weight's last rows."""
+    (n, k), rows = weights[0].shape, some_rows(m)
+    a, is_rowwise = random_fp8(m, k), recipe == "rowwise"
+    scale_a, scale_b = (scales(m, 1), scales(1, n)) if is_rowwise else (scales(1, 1), scales(1, 1))
+    x = torch.stack([on_host(a[i]) for i in rows]) * scale_a.cpu().expand(m, 1)[rows]
+    race = Race(in_turn(weights, m), checker(rows, x @ w.t() * scale_b[:, -128:].cpu()))
+    rest = scale_a, scale_b, None, None, torch.bfloat16, fast
+    return race, lambda weight: torch._scaled_mm(a, weight.t(), *rest)
+
+
+def run(layer: str) -> Iterator[Result]:
+    weights = rotated_weights(*EVERY_LAYER[layer])
+    wide, w = widened(weights), last_rows(weights[0])
+    for m in MS:
+        bf16_us = None
+        for recipe, accumulation in MODES:
+            race, gemm = prepared(m, weights, w, recipe, accumulation == "fast")
+            if bf16_us is None:
+                enter_bf16(race, m, wide)
+            race.enter("stock", gemm)
+            race.enter_eager(gemm)
+            work = f"{size_class(m)}, {recipe}, {accumulation}"
+            result = race.gemm_result(work, "stock", layer, m, *EVERY_LAYER[layer])
+            result.bf16_us = bf16_us = bf16_us or result.bf16_us
+            yield result
+
+
+def jobs() -> dict[str, Job]:
+    return {layer: functools.partial(run, layer) for layer in EVERY_LAYER}

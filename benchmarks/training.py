@@ -1,6 +1,7 @@
-"""A torchao float8 training step, compiled, beside stock: python -m benchmarks --only training"""
+"""A torchao float8 training step, compiled, beside stock `torch.compile`."""
 
 import copy
+import functools
 import itertools
 from collections.abc import Iterator
 
@@ -9,9 +10,11 @@ import torch.nn.functional as F
 from torch import nn
 from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
-from benchmarks import race, timing
+from benchmarks import timing
+from benchmarks.race import Race
 from benchmarks.results import Result
 from benchmarks.shapes import LAYERS
+from benchmarks.workers import Job
 
 TOKENS = 4096
 # Gradients in e5m2 keep two bits.
@@ -29,7 +32,7 @@ class Mlp(nn.Module):
         return self.down(F.silu(gate) * up)
 
 
-def measure(model: str, recipe: str) -> Result:
+def run(model: str, recipe: str) -> Iterator[Result]:
     """Forward and backward. The optimiser's work is the same on every side, and is left out."""
     with timing.accelerator():
         wide = Mlp(LAYERS[model]).bfloat16()
@@ -42,17 +45,19 @@ def measure(model: str, recipe: str) -> Result:
         return torch.autograd.grad(output, [x, *module.parameters()], upstream)
 
     right = gradients(wide, wide(x))
+    del wide
 
     def check(side: str, found: tuple[torch.Tensor, ...]) -> None:
         for got, expected in zip(found, right, strict=True):
             error = (got - expected).norm() / expected.norm()
             assert error < ERROR_LIMIT, f"{side} is {error:.0%} from bf16"
 
-    ours, stock, peak = race.compiled(narrow, [x] * 2, check, lambda y: gradients(narrow, y))
-    work = f"torchao training step, {recipe}"
-    return Result(work, model, TOKENS, ours, stock, peak_memory=peak)
+    race, backward = Race([x] * 2, check), functools.partial(gradients, narrow)
+    race.enter_compiled("stock", narrow, backward)
+    race.enter_ours_compiled(narrow, backward)
+    yield race.result(f"torchao training step, {recipe}", "stock", model, TOKENS)
 
 
-def run() -> Iterator[Result]:
-    for recipe, model in itertools.product(("tensorwise", "rowwise"), LAYERS):
-        yield measure(model, recipe)
+def jobs() -> dict[str, Job]:
+    cases = itertools.product(LAYERS, ("tensorwise", "rowwise"))
+    return {" ".join(case): functools.partial(run, *case) for case in cases}

@@ -39,7 +39,9 @@ def force(monkeypatch, target, tile, cores=2, **changes):
 
     def only_this(request, multiply):  # as the table has it for this call
         offered = target.tiles(request, multiply)
-        same = [x for x in offered if (str(x), x.cost) == (str(tile), tile.cost)]
+        same = [
+            x for x in offered if (str(x), x.cost, x.suffix) == (str(tile), tile.cost, tile.suffix)
+        ]
         return [dataclasses.replace(x, group_m=2, **changes) for x in same] or offered
 
     set_target(monkeypatch, target, cores=cores, tiles=only_this)

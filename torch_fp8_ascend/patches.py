@@ -279,6 +279,8 @@ def inductor_on(device: torch.device | str) -> Iterator[None]:
 def allocating_with(empty_strided: Hook, device: torch.device) -> Iterator[None]:
     """For the graphs compiled so far. Upstream: let a dispatch mode see a graph's allocations."""
     with contextlib.ExitStack() as stack:
+        # A replayed launch on a GPU allocates as a graph does.
+        stack.enter_context(replaced(torch._C._dynamo.guards, "_empty_strided_cuda", empty_strided))
         for module, graph in sys.modules.copy().items():
             if module.startswith("torch._inductor.runtime.compile_tasks."):
                 for name in {"empty_strided", f"empty_strided_{device.type}"} & vars(graph).keys():

@@ -7,45 +7,19 @@ import torch
 
 import torch_fp8_ascend as fp8
 from tests import forms
-from tests.devices import DEVICE, set_target
-from tests.inputs import DEEPSEEK, E4M3, E5M2, FP32, MX, block_call
+from tests.devices import DEVICE, launches, set_target
+from tests.inputs import DEEPSEEK, E4M3, E5M2, FP32, MX, block_call, rng
 from tests.opinfos import op_db
 from tests.planning import plans
-from torch_fp8_ascend.backends.ascend.forms import UbSumTile
-from torch_fp8_ascend.backends.ascend.target import Ascend, ascend_910b, ascend_950
+from tests.posing import CHIPS, on_hopper
 from torch_fp8_ascend.cli import main
 from torch_fp8_ascend.diagnostics.stress import ragged
 from torch_fp8_ascend.diagnostics.stress.common import Counts
-from torch_fp8_ascend.kernels.config import GemmConfig
 from torch_fp8_ascend.testing import oracle
 from torch_fp8_ascend.testing.formats import assert_matches
+from torch_fp8_ascend.testing.mixtures import Mixtures
 
-CHIPS = {"950": ascend_950(4), "910B": ascend_910b(4)}
-SHARED_BYTES = 200 * 1024  # of 227 KiB; changing a layout takes the rest
 each_chip = pytest.mark.parametrize("chip", CHIPS)
-
-
-class OnHopper(Ascend):
-    """Only two things differ: enough warps to hold a tile, and a K that fits shared memory."""
-
-    def refine(self, config, request, tile_count):
-        config, tile = super().refine(config, request, tile_count), config.tile
-        # Hopper upcasts the operands of `dot_scaled`, and keeps both copies.
-        width = 2 if tile.unpacks else 3 if isinstance(tile, UbSumTile) else 1
-        while tile.num_stages * (tile.m + tile.n) * tile.k * width > SHARED_BYTES:
-            tile = dataclasses.replace(tile, k=tile.k // 2)
-        return dataclasses.replace(config, tile=tile)
-
-    def options(self, config):
-        is_large = isinstance(config, GemmConfig) and config.tile.area >= 128 * 128
-        return {"num_stages": 2, "num_warps": 8 if is_large else 4}
-
-    def template_options(self, config, k):
-        return self.options(config)
-
-
-def on_hopper(chip):
-    return OnHopper(**vars(CHIPS[chip]) | {"vendor": None, "self_check": False})
 
 
 @pytest.fixture
@@ -110,3 +84,17 @@ def test_the_950s_native_mx(posing):
     with fp8.record() as notes:
         assert_matches(torch._scaled_mm_v2(*call), oracle.scaled_mm_v2(*call))
     assert "dot_scaled" in notes[0].reason
+
+
+@pytest.mark.cuda
+@each_chip
+@pytest.mark.parametrize("activations", ["dynamic", "static", "weight_only"])
+@pytest.mark.parametrize("recipe", ["rowwise", "128x128", "1x32"])
+def test_the_experts(posing, recipe, activations):
+    """With so many tokens, a launch of its own counts the ids."""
+    for tokens in 5, 1100:
+        mixture = Mixtures(tokens, 4, 33, 200, 168, recipe, activations=activations)
+        case = mixture.draw(rng(), "coarse").on(DEVICE)
+        with launches() as kernels:
+            case.check(case())
+        assert ("count_kernel" in kernels) == (tokens > 5)

@@ -3,7 +3,7 @@
 import pytest
 from expecttest import assert_expected_inline
 
-from tests.inputs import E5M2
+from tests.inputs import DEEPSEEK, E5M2, MX
 from tests.planning import plan, plans, tiles_by_m, tuning_names
 from torch_fp8_ascend.backends.hopper.target import hopper
 
@@ -32,6 +32,19 @@ def test_every_tile_that_a_version_1_tuning_file_can_name_is_still_offered():
     }
     for fast, names in released.items():
         assert tuning_names(plans(HOPPER, 64, fast=fast)) >= set(names.split(", "))
+    blocks = {"16 64 128 5 2", "64 64 128 6 2", "64 128 128 4 2", "128 128 128 3 2"}
+    for layout in ({}, {"scales_k_major": True}):
+        assert tuning_names(plans(HOPPER, 64, recipes=DEEPSEEK, **layout)) >= blocks
+    mx = plans(HOPPER, 64, recipes=MX, scales_in_fours=True)
+    assert tuning_names(mx) >= {"16 64 32 4 2", "64 128 32 4 2"}
+
+
+def test_mx_goes_from_diagonal_to_folding_to_unpacked():
+    tiles = [plan(HOPPER, m, recipes=MX, scales_in_fours=True).tile for m in (1, 16, 64, 4096)]
+    assert_expected_inline(
+        " ".join(f"{x} {x.suffix[2:] or x.loop}," for x in tiles),
+        """4x64x256 diagonal, 16x64x128 diagonal, 64x128x128 folding, 128x256x64 unpacked,""",
+    )
 
 
 def test_it_promotes_unless_allowed_not_to():

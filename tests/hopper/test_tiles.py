@@ -1,6 +1,6 @@
 """Every tile of Hopper's table, with more tiles than cores. The interpreter runs them too."""
 
-import types
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,18 +13,24 @@ from tests.inputs import (
     BF16,
     DEEPSEEK,
     E4M3,
+    E5M2,
     FP32,
+    MX,
     block_call,
     gemm_inputs,
     grouped_call,
     randn,
+    rng,
     scale,
 )
 from tests.planning import first_config, force, plans
 from torch_fp8_ascend.backends.hopper.target import hopper
-from torch_fp8_ascend.lowerings import buffers
+from torch_fp8_ascend.runtime import launch_cache
 from torch_fp8_ascend.testing import oracle
+from torch_fp8_ascend.testing.buffers import Style
 from torch_fp8_ascend.testing.formats import assert_matches
+from torch_fp8_ascend.testing.gemms import Gemms
+from torch_fp8_ascend.testing.mlps import Mlps
 
 TARGET = hopper(132)
 
@@ -34,27 +40,14 @@ def each_tile(*calls, with_tails=False):
     return pytest.mark.parametrize(
         ("call", "tile", "tail"),
         [
-            pytest.param(call, tile, tail, id=f"{tile}-{tile.num_stages}-{tile.loop}-{tail}")
+            pytest.param(
+                call, tile, tail, id=f"{tile}-{tile.num_stages}-{tile.loop}{tile.suffix}-{tail}"
+            )
             for call in calls
             for tile in (config.tile for config in plans(TARGET, 4096, out_aligned=True, **call))
             for tail in tile.tails or [None] * (not with_tails)
         ],
     )
-
-
-@pytest.fixture(autouse=True)
-def as_on_hopper(monkeypatch):
-    """Assembly only orders instructions and launches, as the interpreter does anyway."""
-    if DEVICE == "cpu":
-        import triton.language as tl
-        from triton.runtime.interpreter import InterpreterBuilder
-
-        def first_operand(builder, text, constraints, values, *rest):
-            result = values[0] if values else tl.full([], 0, tl.int32).handle
-            return types.SimpleNamespace(get_result=lambda index: result)
-
-        monkeypatch.setattr(InterpreterBuilder, "create_inline_asm", first_operand)
-        monkeypatch.setattr(buffers, "is_aligned", lambda x: True)  # on a CPU, Inductor never knows
 
 
 def sizes_for(monkeypatch, tile, tail):
@@ -66,7 +59,7 @@ def sizes_for(monkeypatch, tile, tail):
 def assert_ran_on(tile, tail):
     config = first_config()
     assert (str(config.tile), config.tile.loop, config.tail) == (str(tile), tile.loop, tail)
-    assert config.tile.tma_store == tile.tma_store
+    assert (config.tile.tma_store, config.tile.suffix) == (tile.tma_store, tile.suffix)
     assert not tail or 0 < 9 % config.max_programs <= config.tail_tiles
 
 
@@ -89,6 +82,77 @@ def test_every_block_tile(monkeypatch, call, tile, tail):
     assert_ran_on(tile, tail)
     arguments = grouped_call(1, "m", (3, m - 3), (m, n, 144), DEEPSEEK[::-1])
     assert_matches(torch._scaled_grouped_mm(*arguments), oracle.grouped_mm(*arguments))
+
+
+@each_tile({"recipes": MX, "scales_k_major": True, "scales_in_fours": True})
+def test_every_mx_tile(monkeypatch, call, tile, tail):
+    """A probe's scales come from both ends of their range, so its tiles are redone."""
+    force(monkeypatch, TARGET, tile)
+    m = max(tile.m + 3, 130 * tile.unpacks)
+    pairs = Gemms(m, tile.n + 8, 384, MX, ("pairs",) * 2, bias=FP32)
+    swizzled = replace(pairs, layouts=("swizzled",) * 2, dtypes=(E4M3, E5M2), out=FP32)
+    for gemms, kind in (pairs, "codes"), (swizzled, "coarse"), (pairs, "probe"):
+        case = gemms.draw(rng(), kind).on(DEVICE)
+        case.check(case())
+    assert_ran_on(tile, tail)
+
+
+@pytest.mark.parametrize(
+    ("gemms", "loop"),
+    [
+        (Gemms(3, 72, 4224, DEEPSEEK, bias=FP32), "deferred"),
+        (Gemms(50, 72, 4240, DEEPSEEK, out=E4M3, scale_result=True), "deferred"),
+        (Gemms(3, 72, 4224, MX, ("pairs",) * 2), "diagonal"),
+        (Gemms(50, 264, 1664, MX, v2=True), "folding"),
+        (
+            Gemms(
+                3,
+                72,
+                1152,
+                ("tensorwise", "1x32"),
+                ("pairs",) * 2,
+                "weight-only",
+                dtypes=(BF16, E4M3),
+            ),
+            "folding",
+        ),
+    ],
+    ids=str,
+)
+def test_split_k_with_a_ragged_last_part(monkeypatch, gemms, loop):
+    set_target(monkeypatch, TARGET, cores=6)
+    monkeypatch.setattr(launch_cache, "entries", {})
+    for _ in range(2):  # the second is a replay
+        case = gemms.draw(rng(), "normal").on(DEVICE)
+        case.check(case())
+    assert first_config().split_k > 1 and first_config().tile.loop == loop
+
+
+def test_mx_scales_that_do_not_start_a_word_are_read_as_bytes(monkeypatch):
+    set_target(monkeypatch, TARGET)
+    monkeypatch.setattr(launch_cache, "entries", {})
+    case = Gemms(3, 40, 128, MX, v2=True, style_rest=Style("rows", "odd")).draw(rng()).on(DEVICE)
+    case.check(case())
+    assert first_config().tile.loop == "portable"
+
+
+@pytest.mark.parametrize(
+    ("gemms", "recipe"),
+    [
+        (Gemms(3, 2 * 256, 400, DEEPSEEK), "1x128"),
+        (Gemms(3, 2 * 72, 256, MX, ("pairs",) * 2), "1x32"),
+        (Gemms(19, 2 * 136, 400, bias=BF16), None),
+    ],
+    ids=["128-block", "MX", "rowwise"],
+)
+def test_a_gated_decode_is_one_template(monkeypatch, gemms, recipe):
+    set_target(monkeypatch, TARGET)
+    mlp = Mlps(gemms, True, recipe, E4M3)
+    case = mlp.draw(rng()).on(DEVICE)
+    with torch._inductor.config.patch(force_disable_caches=True):
+        results, ran = run_compiled(lambda *args: case.op(*args), *case.args)
+    mlp.check(case, results if recipe else [results])
+    assert ran == ["template"]
 
 
 @pytest.mark.parametrize("recipes", [("rowwise",) * 2, ("1x128",) * 2])

@@ -14,12 +14,12 @@ from tests.compiling import compiled, count_launches
 from tests.devices import DEVICE, set_target
 from tests.inputs import BF16, E4M3, E5M2, FP32, randn, scale
 from tests.mlps import Mlp
+from tests.posing import on_hopper
 from torch_fp8_ascend.testing.buffers import Style
 from torch_fp8_ascend.testing.formats import WrongResult, values
 from torch_fp8_ascend.testing.gemms import Gemms
 from torch_fp8_ascend.testing.mlps import Mlps
 
-pytestmark = pytest.mark.no_cuda
 on_an_npu = pytest.mark.npu  # what the pass matches is the same in the interpreter
 PAIRS, COLUMNS = ("pairs", "pairs"), (Style(), Style("columns"))
 GEMMS = {
@@ -30,6 +30,13 @@ GEMMS = {
     "MX": Gemms(19, 2 * 72, 128, ("1x32", "1x32"), PAIRS, styles=COLUMNS),
     "MX, one row": Gemms(1, 2 * 72, 128, ("1x32", "1x32"), PAIRS, "quantized", styles=COLUMNS),
 }
+
+
+@pytest.fixture(autouse=True)
+def as_on_an_npu(monkeypatch):
+    """Hopper fuses less, where a launch costs it little."""
+    if DEVICE == "cuda":
+        set_target(monkeypatch, on_hopper("950"))
 
 
 def tokens(m, hidden=256):

@@ -1,6 +1,7 @@
 """`fused_experts` against float64, element by element."""
 
 import dataclasses
+import math
 import random
 from unittest import mock
 
@@ -22,6 +23,13 @@ from torch_fp8_ascend.testing.mixtures import Mixtures
 
 SMALL = Mixtures(tokens=5, top_k=3, experts=4, hidden=200, intermediate=168)
 FOUR = ["dispatch_kernel", "experts_mm_kernel", "experts_mm_kernel", "combine_kernel"]
+
+
+@pytest.fixture(autouse=True)
+def fused_wherever_possible(monkeypatch):
+    """At these sizes, Hopper would keep the cast between the GEMMs apart."""
+    if DEVICE == "cuda":
+        set_target(monkeypatch, launch_cost=math.inf)
 
 
 def drawn(kind="coarse", **changes):
@@ -60,6 +68,7 @@ def test_every_activation_and_dtype(act_fn, dtypes):
     assert kernels_of(drawn(act_fn=act_fn, dtypes=dtypes, intermediate=128)) == FOUR
 
 
+@pytest.mark.no_cuda  # Hopper has a sort of its own
 @pytest.mark.parametrize("routing", ["random", "one expert", "other ranks"])
 @pytest.mark.parametrize("counted", [False, True])
 def test_any_routing_whoever_counts_the_ids(monkeypatch, routing, counted):
@@ -118,7 +127,9 @@ def test_scratch_memory_is_in_proportion_to_the_tokens_routed():
         launch_cache.entries.clear()
         drawn(hidden=128, intermediate=128, **changes)()
         (entry,) = launch_cache.entries.values()
-        return sum(np.prod(shape) * dtype.itemsize for shape, dtype in entry.buffers[1:])
+        return sum(
+            allocate(torch.empty(0, device=DEVICE)).nbytes for allocate in entry.allocators[1:]
+        )
 
     # For each pair: two FP8 rows with a scale each, its result, its place and its weight.
     assert scratch() == 15 * (2 * (128 + 4) + 256 + 8) + 4 * 4

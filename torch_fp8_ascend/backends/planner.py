@@ -27,6 +27,12 @@ def plan_gemm(target: Target, request: Request) -> list[GemmConfig]:
     return sorted(configs, key=lambda x: target.cost(x, gemm, _tile_count(x.tile, gemm)))
 
 
+def time_of(target: Target, config: GemmConfig, request: Request) -> float:
+    """For weighing a fusion against the launch that it saves."""
+    count = _tile_count(config.tile, request.gemm)
+    return target.time(config, request.gemm, count) * (1 + request.gated)
+
+
 def _multiply(target: Target, request: Request) -> Multiply:
     gemm = request.gemm
     same = gemm.a.dtype == gemm.b.dtype
@@ -37,8 +43,8 @@ def _multiply(target: Target, request: Request) -> Multiply:
     # Ascend's dot_scaled reads scales in pairs of bytes, and B in A's format.
     suits = same and gemm.span == 32 and gemm.k % 64 == 0 and request.memory.scales_k_major
     suits = suits and request.cut != "k"
-    if request.is_layer or request.prologue_rows:  # it would transpose B byte by byte
-        suits = suits and not request.memory.b_k_major
+    if request.is_layer or request.of_experts or request.prologue_rows:
+        suits = suits and not request.memory.b_k_major  # it would transpose B byte by byte
     return "dot_scaled" if target.scaled_dot and suits else "fp8"
 
 

@@ -11,6 +11,8 @@ from torch_fp8_ascend.scaling.describe import Gemm
 from torch_fp8_ascend.scaling.formats import FP8_DTYPES
 
 DECODE_ROWS = 16
+_FEWEST_UNPACKED_ROWS = 128
+_MOST_SCRATCH_BYTES = 2**30
 
 
 @dataclass(frozen=True)
@@ -22,9 +24,17 @@ class Memory:
     aligned: bool  # the address and the stride of both
     a_computed: bool = False  # A is not in memory at all: the kernel computes it
     scales_k_major: bool = False  # both operands' block scales are
+    scales_in_fours: bool = False  # both operands' MX scales lie four to an aligned word
     long_offsets: bool = False
     out_aligned: bool = False
     b_nz: bool = False  # B is in an NPU's NZ format, which only the vendor's kernel reads
+
+
+def in_fours(gemm: Gemm, *scales_k_major: bool) -> bool:
+    """For `Memory.scales_in_fours`. K must be a number. A weight-only A has no scales."""
+    sides = zip((gemm.a, gemm.b), scales_k_major, strict=True)
+    are_together = all(k or x.grid.layout == "swizzled" or not x.recipe.span for x, k in sides)
+    return gemm.span == 32 and gemm.k % 128 == 0 and are_together
 
 
 @dataclass(frozen=True)
@@ -37,6 +47,8 @@ class Request:
     scale_result: bool = False
     second_levels: tuple[bool, bool] = (False, False)  # of NVFP4
     epilogue: bool = False  # more work may be fused after it
+    saves_pass: bool = False  # unfused, that work would be a kernel of its own
+    of_experts: bool = False  # it is one of the two GEMMs of `fused_experts`
     gated: bool = False  # it has two weights, whose results the epilogue joins
     result_span: int = 0  # the epilogue quantises the result in blocks of this many columns
 
@@ -62,6 +74,25 @@ class Request:
     def covers_spans(self, n: int) -> bool:
         """Whether a tile so wide holds one block of the result, or whole pairs of MX's."""
         return n == 128 if self.result_span == 128 else not self.result_span or n % 64 == 0
+
+    @property
+    def may_unpack(self) -> bool:
+        """Whether passes may first unpack the operands into 16 bits, with their block scales."""
+        gemm, memory = self.gemm, self.memory
+        if (
+            gemm.groups
+            or gemm.b.dtype not in FP8_DTYPES
+            or memory.a_computed
+            or memory.long_offsets
+        ):
+            return False
+        weight_only = gemm.a.dtype not in FP8_DTYPES
+        if gemm.span and gemm.a.dtype == torch.float16:  # it lacks the range of a scaled weight
+            return False
+        if gemm.span == 128 and not (weight_only or gemm.fast_accum):  # folding these rounds
+            return False
+        scratch = 2 * gemm.k * (gemm.n if weight_only else gemm.m + gemm.n)
+        return gemm.m >= _FEWEST_UNPACKED_ROWS and scratch <= _MOST_SCRATCH_BYTES
 
     @property
     def prologue_rows(self) -> int:

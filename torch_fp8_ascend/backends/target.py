@@ -41,7 +41,8 @@ class Vendor(Protocol):
 
     def is_default(self, request: Request) -> bool: ...
 
-    def run(self, gemm: Gemm, inputs: Inputs) -> torch.Tensor: ...
+    def run(self, gemm: Gemm, inputs: Inputs) -> tuple[torch.Tensor, list[Launch]]:
+        """The result, and any launches that are still to fill it. Those can be replayed."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,8 +62,7 @@ class Target:
     # K, times the operations on each element, up to which every program of a decode GEMM
     # quantises A for itself. Past that, a kernel of its own does it once.
     inline_quantize_limit: float = math.inf
-    # Whether it gets the templates of gated, quantising and grouped GEMMs, and of MX's cast.
-    fuses_layers: bool = True
+    grouped_templates: bool = True
     launch_cost: float = math.inf  # in the unit of `cost` times K, for weighing what fusion saves
 
     def refine(self, config: GemmConfig, request: Request, tile_count: int) -> GemmConfig:
@@ -78,6 +78,10 @@ class Target:
             return tile.cost[0] * (tile.m + width) / (tile.m + tile.n)
         return tile.time(tile_count, self.cores)
 
+    def time(self, config: GemmConfig, gemm: Gemm, tile_count: int) -> float:
+        """Of the whole GEMM, in the unit of `launch_cost`."""
+        return self.cost(config, gemm, tile_count * config.split_k) * gemm.k / config.split_k
+
     def prologue_pays(self, config: GemmConfig, request: Request) -> bool:
         """Whether computing A again for each tile takes less time than a launch for it would."""
         return True
@@ -91,13 +95,18 @@ class Target:
 
         return GemmBuilder(gemm, config)
 
+    def experts_builder(self) -> Any:
+        from torch_fp8_ascend.kernels.experts.builder import ExpertsBuilder  # imports Triton
+
+        return ExpertsBuilder
+
     def division(self, divisor: Divisor) -> Any:
         """A Triton function for x / y."""
         from torch_fp8_ascend.kernels.quantize.formula import divide
 
         return divide
 
-    def options(self, config: GemmConfig | RowConfig | RoutingConfig) -> dict[str, Any]:
+    def options(self, config: GemmConfig | RowConfig | RoutingConfig | None) -> dict[str, Any]:
         """For the chip's compiler, at an eager launch."""
         return {}
 
@@ -108,6 +117,11 @@ class Target:
     def template_entry(self, config: GemmConfig | RowConfig) -> Any:
         """A Triton function that a template calls before it touches memory, if any."""
         return None
+
+    def allocator(self, buffer: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
+        """It makes another such buffer, on the device of the tensor that it is given."""
+        shape, dtype = tuple(buffer.shape), buffer.dtype  # a torch.Size is slower to parse
+        return lambda like: like.new_empty(shape, dtype=dtype)
 
     def replay(self, launch: Launch, sources: Mapping[str, int]) -> Callable[..., None]:
         return Replay(launch, sources)

@@ -19,19 +19,28 @@ def copies_to_rotate(size_bytes: int) -> int:
     return max(3, min(64, round(ROTATED_BYTES / size_bytes)))
 
 
-def capture(device: torch.device, function: Callable[[Any], object], inputs: Sequence[Any]) -> Any:
-    """A graph that calls `function` on each input in turn."""
+def capture(
+    device: torch.device, function: Callable[[Any], object], inputs: Sequence[Any], pool: Any = None
+) -> Any:
+    """A graph that calls `function` on each input in turn. It may reuse another graph's `pool`."""
     backend = torch.get_device_module(device)
     function(inputs[0])  # compiles
     graph = backend.NPUGraph() if device.type == "npu" else backend.CUDAGraph()
     backend.synchronize()
-    backend.empty_cache()  # during a capture, the memory of earlier graphs cannot be freed
-    with backend.stream(backend.Stream()):
-        graph.capture_begin()
+    if pool is None:
+        backend.empty_cache()  # during a capture, the memory of earlier graphs cannot be freed
+    with backend.stream(_side_stream(device)):
+        graph.capture_begin(pool)
         for value in inputs:
             function(value)
         graph.capture_end()
     return graph
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> Any:
+    """A pool's blocks serve only the stream that first used them."""
+    return torch.get_device_module(device).Stream(device)
 
 
 def microseconds(device: torch.device, graphs: Mapping[str, Any], calls: int) -> dict[str, float]:

@@ -23,8 +23,10 @@ class Tile:
     balanced: bool = False  # with fewer tiles than cores, narrow them by a mask, by up to half
     # The on-chip bytes that it leaves for each of its elements, for a fused epilogue's tensors.
     epilogue_room: int = 0
+    codes_in_fours: bool = False  # it needs `Memory.scales_in_fours`
     suffix: ClassVar[str] = ""  # tells its path's name from that of another form of the same size
-    unpacks: ClassVar[bool] = False  # earlier launches make its operands, so no template can
+    eager_only: ClassVar[bool] = False  # earlier launches make its inputs, as no template can
+    unpacks: ClassVar[bool] = False
 
     @property
     def area(self) -> int:
@@ -43,6 +45,16 @@ class Tile:
 
     def __str__(self) -> str:
         return f"{self.m}x{self.n}x{self.k}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnpackedTile(Tile):
+    """Of a 16-bit GEMM, on operands that a pass has unpacked into scratch memory."""
+
+    eager_only = unpacks = True
+    suffix = ", unpacked"
+    exact: Tile  # redoes the GEMM where a block scale was too extreme to fold
+    pass_rows: int  # that the pass takes at a time
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from torch._inductor.virtualized import V
 
 from torch_fp8_ascend.ops import views
 from torch_fp8_ascend.scaling.formats import FP4
-from torch_fp8_ascend.scaling.layouts import Grid, is_k_major
+from torch_fp8_ascend.scaling.layouts import Grid, is_k_major, row_strides
 from torch_fp8_ascend.scaling.sizes import ALIGNMENT, contiguous_dim
 
 
@@ -36,7 +36,9 @@ def rows_by_k(
     return node if k_major else ir.PermuteView.create(node, in_stack(1, 0))
 
 
-def block_scales(scale: ir.IRNode, grid: Grid, k_major: bool, stacked: int = 0) -> ir.IRNode:
+def block_scales(
+    scale: ir.IRNode, grid: Grid, k_major: bool, stacked: int = 0, words: bool = False
+) -> ir.IRNode:
     """Rows first after any stack, and as bytes unless fp32."""
     if stacked and len(scale.get_size()) < 3 + (grid.layout == "pairs"):  # of a stack of one
         scale = lowering.unsqueeze(scale, 0)
@@ -44,12 +46,22 @@ def block_scales(scale: ir.IRNode, grid: Grid, k_major: bool, stacked: int = 0) 
         order = [*range(stacked), stacked + 1, stacked, stacked + 2]
         scale = lowering.permute(scale, order[: len(scale.get_size())])
     node = _in_memory(scale, as_bytes=scale.get_dtype().itemsize == 1)
+    if words and not _rows_start_words(node, grid):
+        return _contiguous_copy(node)
     if grid.layout == "swizzled":
         return node if node.get_layout().is_contiguous() else _contiguous_copy(node)
     strides = _symbolic(node.get_stride())[stacked:]
     lie_apart = grid.layout == "pairs" and strides[2] != 1
     misordered = k_major and not is_k_major(grid, strides[1])
     return _contiguous_copy(node) if lie_apart or misordered else node
+
+
+def _rows_start_words(scales: ir.IRNode, grid: Grid) -> bool:
+    """Inductor aligns every buffer's start, unless it says otherwise."""
+    steps = scales.get_layout().offset, *row_strides(scales.get_stride(), grid)
+    is_multiple = V.graph.sizevars.statically_known_multiple_of
+    is_aligned = scales.get_name() not in V.graph.unaligned_buffers
+    return is_aligned and all(is_multiple(x, 4) for x in steps)
 
 
 def alike(first: ir.IRNode, second: ir.IRNode, k_major: bool = True) -> list[ir.IRNode]:

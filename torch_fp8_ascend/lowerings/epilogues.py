@@ -11,10 +11,13 @@ from torch._inductor import config, ir
 from torch._inductor.dependencies import MemoryDep
 from torch._inductor.utils import is_view, sympy_product
 from torch._inductor.virtualized import V
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_fp8_ascend.backends.request import FusedWork
 from torch_fp8_ascend.kernels.config import Tile
 from torch_fp8_ascend.lowerings import recovery
+
+_LONGEST_EPILOGUE = 64  # nodes. A residual stream would lead through the whole graph.
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,27 @@ def may_follow(node: torch.fx.Node) -> bool:
         for user in node.users
         if isinstance(user.target, torch._ops.OpOverload)
     )
+
+
+def saves_pass(node: torch.fx.Node) -> bool:
+    """Whether the pointwise work after this node would otherwise be a kernel of its own.
+
+    It would not be if a reduction reads it, or if it takes only a part of the result.
+    """
+    size, pending, found = node.meta["val"].numel(), [node], {node}
+    while pending and len(found) < _LONGEST_EPILOGUE:
+        for user in pending.pop().users.keys() - found:
+            if not isinstance(op := user.target, torch._ops.OpOverload):
+                continue
+            if torch.Tag.reduction in op.tags or op.namespace == "fp8_ascend":
+                return False
+            if is_view(op) or is_pointwise(op):
+                value = user.meta["val"]
+                if isinstance(value, list) or not statically_known_true(value.numel() == size):
+                    return False
+                found.add(user)
+                pending.append(user)
+    return not pending and may_follow(node)
 
 
 def is_pointwise(op: torch._ops.OpOverload) -> bool:

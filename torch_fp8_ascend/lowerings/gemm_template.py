@@ -137,6 +137,7 @@ def product(
     for name, text in (_for_groups(inputs) if gemm.groups else more.arguments).items():
         head.append(f"{name} = {text}")
         arguments[name] = name
+    head += builder.template_head(arguments)
     lines, arguments = builder.template_arguments(arguments)
     computed: dict[str, Any] = {}
     if isinstance(sources.a, Expr):
@@ -153,9 +154,10 @@ def product(
     return generate(
         *("gemm", _full_grid if gemm.groups else _grid, choice, config, sources.b.get_size()[-1]),
         inputs | {names[leaf]: tensor for leaf, tensor in sources.leaves.items()} | more.written,
-        "\n".join([*head, *lines, inline(builder.scheduler(), arguments, parts)]),
+        "\n".join([*lines, inline(builder.scheduler(), arguments, parts)]),
         [builder.scheduler(), *library(choice.work.target)],
         parts,
+        head=head,
         layout=layout,
         mutated_inputs=list(more.written.values()) or None,
         BLOCK_M=tile.m,
@@ -188,7 +190,7 @@ def _split_k(
         *("split_k_reduce", _column_grid, choice, config, 1, inputs, "\n".join(body)),
         *([kernel, *functions], parts),
         layout=layout,
-        BLOCK_N=config.tile.n,
+        BLOCK_N=constants["BLOCK_N"],
     ).output_node()
 
 

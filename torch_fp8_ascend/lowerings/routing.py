@@ -10,8 +10,8 @@ from torch._inductor import config
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_fp8_ascend import patches
-from torch_fp8_ascend.backends.planner import plan_gemm, plan_rows
-from torch_fp8_ascend.backends.request import DECODE_ROWS, Memory, Request
+from torch_fp8_ascend.backends.planner import plan_gemm, plan_rows, time_of
+from torch_fp8_ascend.backends.request import DECODE_ROWS, Memory, Request, in_fours
 from torch_fp8_ascend.backends.target import Target
 from torch_fp8_ascend.kernels.config import GemmConfig
 from torch_fp8_ascend.lowerings import epilogues, recovery, template_check
@@ -42,7 +42,7 @@ class CompiledGemm(selector.Work):
         """A path with no config leaves the call to the eager op."""
         request, target = self.request, self.target
         paths = list(gemm_paths(target, self.device, request, chosen))
-        if paths[0].kind != "triton" or paths[0].config.tile.unpacks:
+        if paths[0].kind != "triton" or paths[0].config.tile.eager_only:
             return [Path("eager op", reason=paths[0].reason)]
         is_mx_stack = request.gemm.groups and request.gemm.span == 32
         if is_mx_stack and any(x.kind == "vendor" for x in paths):
@@ -56,7 +56,7 @@ class CompiledGemm(selector.Work):
         # 950's compiler crashes on a GEMM that both encodes and decodes.
         encodes_a = request.memory.a_computed and target.fp8 != "emulated"
         may_emulate = not (request.gemm.out_dtype in FP8_DTYPES or encodes_a)
-        paths = [x for x in paths if x.config and not x.config.tile.unpacks]
+        paths = [x for x in paths if x.config and not x.config.tile.eager_only]
         paths = [x for x in paths if may_emulate or not x.config.emulated]
         kind: Any = "unfused" if request.memory.a_computed else "eager op"
         return [*paths, Path(kind, reason="no template serves it")]
@@ -78,20 +78,16 @@ class CompiledLayer(selector.Work):
         """The parts have paths of their own, so they are the only fallback beyond a small tile."""
         alone, unfused = next(iter(self.part.paths(chosen))).config, Path("unfused")
         level = next(levels(self.target, chosen))
-        if not (alone and level.fuses_layers) or (alone.emulated and self.result in FP8_DTYPES):
+        if not alone or (alone.emulated and self.result in FP8_DTYPES):
             return [unfused]
-        configs, whole = plan_gemm(level, self.request), self.part.request.gemm
-        products = self.request.gemm.n * (1 + self.request.gated) // whole.n
-        fused = self._time(configs[0], self.request.gemm) * (1 + self.request.gated)
+        configs, whole = plan_gemm(level, self.request), self.part.request
+        products = self.request.gemm.n * (1 + self.request.gated) // whole.gemm.n
+        apart = products * (time_of(level, alone, whole) + level.launch_cost)
         pays = not self.request.prologue_rows or level.prologue_pays(configs[0], self.request)
-        if not pays or fused > products * (self._time(alone, whole) + level.launch_cost):
+        if not pays or time_of(level, configs[0], self.request) > apart:
             return [unfused]
         tiles = dict.fromkeys([configs[0], min(configs, key=lambda x: x.tile.area)])
         return [*(Path("triton", x, f"a fused layer for {level.name}") for x in tiles), unfused]
-
-    def _time(self, config: GemmConfig, gemm: Gemm) -> float:
-        count = config.tile.count(gemm.m, gemm.n) * config.split_k
-        return self.target.cost(config, gemm, count) * gemm.k / config.split_k
 
     def check(self, path: Path) -> Check:
         how = self.request, self.result, path, self.part.any_k
@@ -126,7 +122,7 @@ def tiles_to_time(choice: Choice) -> list[GemmConfig]:
     work, multiply = choice.work, choice.path.config.multiply
     offered = every_gemm_path(work.target, work.request, settings())
     alike = [x.config for x in offered if x.config and x.config.multiply == multiply]
-    whole = [replace(x, split_k=1) for x in alike if not x.tile.unpacks]
+    whole = [replace(x, split_k=1) for x in alike if not x.tile.eager_only]
     return [x for x in whole if not selector.failure(work, Path("triton", x))]
 
 
@@ -142,7 +138,7 @@ def fake_call(node: Any) -> Call[torch.Tensor]:
 
 def why_not_template(call: Call[torch.Tensor], gemm: Gemm, target: Target) -> str | None:
     device = call.a.device
-    if gemm.groups and not target.fuses_layers:
+    if gemm.groups and not target.grouped_templates:
         return f"a grouped GEMM has no template on {target.name}"
     if gemm.groups and (gemm.groups.cut != "m" or holds(gemm.groups.count == 0)):
         return "a grouped GEMM has a template only where offsets divide A's rows"
@@ -178,11 +174,13 @@ def traced_work(
             ("b", call.b, call.scaling_b, gemm.b),
         )
     )
-    memory = Memory(inline or a[0], b[0], (inline or a[1]) and b[1], inline, a[2] and b[2])
     typical = replace(gemm, m=_typical(gemm.m), n=_typical(gemm.n), k=_typical(gemm.k))
+    fours = _is_static(gemm.k) and in_fours(typical, a[2], b[2])
+    memory = Memory(inline or a[0], b[0], (inline or a[1]) and b[1], inline, a[2] and b[2], fours)
     if gemm.groups:
         typical = replace(typical, groups=replace(gemm.groups, count=_typical(gemm.groups.count)))
     request = replace(Request.of(call, typical, memory), epilogue=epilogues.may_follow(node))
+    request = replace(request, saves_pass=epilogues.saves_pass(node))
     return CompiledGemm(target, call.a.device, request, any_k=not _is_static(gemm.k))
 
 

@@ -87,9 +87,11 @@ def lay_out(sources: Sources, gemm: Gemm, choice: Choice) -> Sources:
                 data, operand.k_dim, k_major, aligned, chosen.emulated
             )
         if (blocks := getattr(sources, f"blocks_{side}")) is not None:
-            needs_k_major = chosen.multiply == "dot_scaled"
+            needs_k_major = chosen.multiply == "dot_scaled" or chosen.tile.codes_in_fours
             how = operand.grid, needs_k_major, side == "b" and gemm.groups is not None
-            changes[f"blocks_{side}"] = buffers.block_scales(blocks, *how)
+            changes[f"blocks_{side}"] = buffers.block_scales(
+                blocks, *how, chosen.tile.codes_in_fours
+            )
     if gemm.out_dtype not in FP8_DTYPES:
         sources = dataclasses.replace(sources, scale_result=None)
     for name in "scale_a", "scale_b", "bias", "scale_result", "offs":

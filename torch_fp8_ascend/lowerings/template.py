@@ -5,7 +5,7 @@ import functools
 import hashlib
 import re
 import textwrap
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -34,15 +34,19 @@ def generate(
     body: str,
     functions: Iterable[Any],
     parts: Mapping[str, Any],
+    head: Sequence[str] = (),
     **arguments: Any,
 ) -> Any:
-    """One of Inductor's choices. It carries only those `functions` and `parts` that it calls."""
+    """One of Inductor's choices. It carries only those `functions` and `parts` that it calls.
+
+    The lines of `head` come first, and must not depend on what an earlier kernel writes.
+    """
     from torch_fp8_ascend.lowerings.inlining import carried  # imports Triton
 
     target = choice.work.target
     if entry := target.template_entry(config):
         body, functions = f"{entry.fn.__name__}()\n{body}", [entry, *functions]
-    body = textwrap.indent(f"# {choice.token}\n{body}", "    ")
+    body = textwrap.indent("\n".join([f"# {choice.token}", *head, body]), "    ")
     body = re.sub(r"(?m)^( *)STORE_OUTPUT\((.*)\)$", _as_jinja, body)
     source = f"{{{{def_kernel(*{list(inputs)})}}}}\n{body}{carried(body, functions, parts)}\n"
     options = target.template_options(config, int(k) if sympy.sympify(k).is_number else None)

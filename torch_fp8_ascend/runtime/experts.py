@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_fp8_ascend.backends.ascend.nz import plain_format
-from torch_fp8_ascend.backends.planner import plan_gemm, plan_routing
+from torch_fp8_ascend.backends.planner import plan_gemm, plan_routing, time_of
 from torch_fp8_ascend.backends.request import Request
 from torch_fp8_ascend.backends.target import Target
 from torch_fp8_ascend.kernels.config import ExpertsConfig
@@ -107,11 +107,7 @@ def _lay_out_gemm(mixture: Mixture, projection: Projection, n: int) -> tuple[Inp
     operands = weight.new_empty(shape, dtype=dtype), plain_format(weight)
     call = Call(*operands, Scaling(scales), Scaling([weight_scale]), None, None, None, (), False)
     inputs, request = gemm_execution.lay_out(call, gemm)
-    # The scheduler loads through pointers, so it can use nothing that needs aligned operands.
-    memory = replace(request.memory, aligned=False)
-    if memory.b_k_major:  # `dot_scaled` would transpose each weight byte by byte
-        memory = replace(memory, scales_k_major=False)
-    return inputs, replace(request, memory=memory)
+    return inputs, replace(request, of_experts=True)
 
 
 @dataclass(frozen=True)
@@ -150,9 +146,16 @@ class EagerExperts(selector.Work):
         """
         recipe, is_static = self.second.gemm.a.recipe, self.mixture.activations == "static"
         in_epilogue = (recipe.span == 128 or is_static) and level.fp8 != "emulated"
-        if self.mixture.activations == "weight_only" or in_epilogue:
+        if self.mixture.activations == "weight_only":
             return None
-        return self._conversion()
+        return None if in_epilogue and self._epilogue_pays(level) else self._conversion()
+
+    def _epilogue_pays(self, level: Target) -> bool:
+        """Its tiles are a whole block wide, so a few tokens may leave most cores idle."""
+        fused, apart = (
+            time_of(level, plan_gemm(level, x)[0], x) for x in map(self._gated, (True, False))
+        )
+        return fused <= apart + level.launch_cost
 
     def _conversion(self) -> Conversion:
         mixture, recipe = self.mixture, self.second.gemm.a.recipe
@@ -173,10 +176,8 @@ class EagerExperts(selector.Work):
         mixture, config, target = self.mixture, path.config, self.target
         if config is None:
             return reference.experts(mixture, *args.for_reference), []
-        from torch_fp8_ascend.kernels.experts.builder import ExpertsBuilder  # imports Triton
-
         divide = target.division("scale" if mixture.activations == "static" else "amax")
-        build = ExpertsBuilder(mixture, config, divide, vector(args.topk_ids), *inputs)
+        build = target.experts_builder()(mixture, config, divide, vector(args.topk_ids), *inputs)
         out, rows = args.x.new_empty(args.x.shape), inputs[1].a
         gated = args.x.new_empty(rows.data.shape) if config.between else rows.data
         first = target.builder(self._gated(config.between is None).gemm, config.gated)

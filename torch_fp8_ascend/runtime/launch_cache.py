@@ -22,7 +22,7 @@ class Entry(NamedTuple):
     work: Any  # its Gemm, or a recipe's name
     path: Path
     replays: Sequence[Callable[..., None]]  # none, if later calls must take the long way too
-    buffers: Sequence[tuple[tuple[int, ...], torch.dtype]]  # its results, then any scratch
+    allocators: Sequence[Callable[[torch.Tensor], torch.Tensor]]  # of results, then any scratch
     results: int
 
 
@@ -76,12 +76,12 @@ class Signature:
             return None
         first, given = tensors[0], len(tensors)
         device = first.get_device()
-        if device >= 0 and device != torch.accelerator.current_device_index():
+        if device >= 0 and device != torch._C._accelerator_getDeviceIndex():
             with torch.accelerator.device_index(device):
                 return self.replay()
         record.note_path(self._key[0], entry.work, entry.path)
-        for shape, dtype in entry.buffers:
-            tensors.append(buffer := first.new_empty(shape, dtype=dtype))
+        for allocate in entry.allocators:
+            tensors.append(buffer := allocate(first))
             addresses.append(buffer.data_ptr())
         for replay in entry.replays:
             replay(tensors, addresses, device)
@@ -97,8 +97,8 @@ class Signature:
         replays = [] if None in sources else list(map(self._key[1].replay, launches, sources))
         if len(entries) >= _MOST_ENTRIES:
             entries.clear()
-        layouts = [(tuple(x.shape), x.dtype) for x in buffers]  # a torch.Size is slower to parse
-        entries[self._key] = Entry(work, path, replays, layouts, len(results))
+        allocators = list(map(self._key[1].allocator, buffers))
+        entries[self._key] = Entry(work, path, replays, allocators, len(results))
 
 
 # torch.Tensor's metaclass makes `isinstance` slow to say no.

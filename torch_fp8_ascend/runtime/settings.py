@@ -8,6 +8,8 @@ from torch_fp8_ascend.scaling.errors import ScaledMMError, one_of
 
 _BACKENDS = ("auto", "triton", "vendor")
 FORCED = ("", "widened", "bytes", "torch")
+# Every call reads it. `os.environ.get` takes a microsecond to find that a name is not set.
+_environment = os.environ._data  # type: ignore[attr-defined]
 
 
 class Settings(NamedTuple):
@@ -17,16 +19,17 @@ class Settings(NamedTuple):
 
 
 def settings() -> Settings:
-    get = os.environ.get
+    get = _environment.get
     return _parsed(
-        get("TORCH_FP8_ASCEND_BACKEND"),
-        get("TORCH_FP8_ASCEND_FORCE"),
-        get("TORCH_FP8_ASCEND_STRICT"),
+        get(b"TORCH_FP8_ASCEND_BACKEND"),
+        get(b"TORCH_FP8_ASCEND_FORCE"),
+        get(b"TORCH_FP8_ASCEND_STRICT"),
     )
 
 
 @functools.cache
-def _parsed(backend: str | None, force: str | None, strict: str | None) -> Settings:
+def _parsed(*values: bytes | None) -> Settings:
+    backend, force, strict = (os.fsdecode(x or b"") for x in values)
     for name, value, accepted in (("BACKEND", backend, _BACKENDS), ("FORCE", force, FORCED[1:])):
         if value and value not in accepted:
             raise ScaledMMError(

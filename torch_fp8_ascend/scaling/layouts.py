@@ -1,8 +1,9 @@
 """The table of scale layouts: each shape in which a recipe's scales may come."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -141,3 +142,12 @@ def _strided(
 def is_k_major(grid: Grid, k_stride: int) -> bool:
     """Whether a row's scales are consecutive, given the stride of the dimension along K."""
     return grid.layout != "swizzled" and holds(k_stride == 1 + (grid.layout == "pairs"))
+
+
+def row_strides(strides: Sequence[Any], grid: Grid) -> Sequence[Any]:
+    """Those that lead from one row of scales to another, where rows come first."""
+    return (
+        strides[: -2 if grid.layout == "pairs" else -1]
+        if grid.layout != "swizzled"
+        else strides[:0]
+    )

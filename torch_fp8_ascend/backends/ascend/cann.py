@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 from torch_fp8_ascend.backends.ascend.nz import is_plain
 from torch_fp8_ascend.backends.request import Request
+from torch_fp8_ascend.kernels.launch import Launch
 from torch_fp8_ascend.reference import codecs
 from torch_fp8_ascend.scaling.describe import Gemm, Operand
 from torch_fp8_ascend.scaling.formats import E8M0, FP4, WIDE_DTYPES, as_bytes
@@ -50,7 +51,7 @@ def is_default(request: Request) -> bool:
     return gemm.recipe != "rowwise" or (memory.a_k_major and memory.b_k_major)
 
 
-def run(gemm: Gemm, inputs: Inputs) -> torch.Tensor:
+def run(gemm: Gemm, inputs: Inputs) -> tuple[torch.Tensor, list[Launch]]:
     """CANN has no FP8 output, so that one comes back in fp32, ready for its one rounding."""
     a, scale_a = _side(inputs.a, gemm.a, gemm.k, inputs.offs)
     w, scale_w = _side(inputs.b, gemm.b, gemm.k)
@@ -71,7 +72,9 @@ def run(gemm: Gemm, inputs: Inputs) -> torch.Tensor:
         options["group_sizes"] = [*heights, gemm.span] if gemm.span else None
         options["bias"] = None if inputs.bias is None else inputs.bias.reshape(-1).float()
         result = _ops.npu_quant_matmul(a, w.t(), scale_w, pertoken_scale=scale_a, **options)
-    return result if inputs.scale_result is None else result * inputs.scale_result.reshape(())
+    if inputs.scale_result is not None:
+        result = result * inputs.scale_result.reshape(())
+    return result, []
 
 
 def _side(

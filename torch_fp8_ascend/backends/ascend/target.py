@@ -67,18 +67,17 @@ class Ascend(Target):
     def builder(self, gemm: Gemm, config: GemmConfig) -> Any:
         from torch_fp8_ascend.backends.ascend import builder  # imports Triton
 
-        return (builder.UnpackingBuilder if config.tile.unpacks else builder.AscendBuilder)(
-            gemm, config
-        )
+        kind = builder.AscendUnpackingBuilder if config.tile.unpacks else builder.AscendBuilder
+        return kind(gemm, config)
 
-    def options(self, config: GemmConfig | RowConfig | RoutingConfig) -> dict[str, Any]:
+    def options(self, config: GemmConfig | RowConfig | RoutingConfig | None) -> dict[str, Any]:
         return {"num_stages": 2, **_options_for(config)}
 
     def template_options(self, config: GemmConfig | RowConfig, k: int | None) -> dict[str, Any]:
         return super().template_options(config, k) | {"npu_compile_options": _options_for(config)}
 
 
-def _options_for(config: GemmConfig | RowConfig | RoutingConfig) -> dict[str, object]:
+def _options_for(config: GemmConfig | RowConfig | RoutingConfig | None) -> dict[str, object]:
     is_buffered = isinstance(config, GemmConfig) and isinstance(config.tile, BufferedTile)
     return known_options(**_OPTIONS, **(_BUFFERED if is_buffered else {}))
 

@@ -1,18 +1,30 @@
 """Puts Hopper's parts into a GEMM, in place of the portable ones."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from torch_fp8_ascend.backends.hopper import dots, mainloops, ptx, scheduler, tma
-from torch_fp8_ascend.backends.hopper.tiles import PROMOTE_EVERY, HopperConfig, HopperTile
-from torch_fp8_ascend.backends.request import DECODE_ROWS
-from torch_fp8_ascend.kernels.assembly import Function
+from torch_fp8_ascend.backends.hopper import dots, mainloops, mx, operands, ptx, scheduler, tma
+from torch_fp8_ascend.backends.hopper.tiles import (
+    PROMOTE_EVERY,
+    HopperConfig,
+    HopperTile,
+    TransposingTile,
+)
+from torch_fp8_ascend.kernels.assembly import Function, assemble
+from torch_fp8_ascend.kernels.config import GemmConfig
+from torch_fp8_ascend.kernels.gemm import epilogues, unpacking
 from torch_fp8_ascend.kernels.gemm.builder import Fusion, GemmBuilder
 from torch_fp8_ascend.kernels.gemm.dots import upcast_dot
 from torch_fp8_ascend.kernels.gemm.mainloops import block_loop, plain_loop
+from torch_fp8_ascend.kernels.gemm.scale_transpose import along_rows
+from torch_fp8_ascend.kernels.gemm.unpacking_builder import UnpackingBuilder
 from torch_fp8_ascend.kernels.launch import Launch
+from torch_fp8_ascend.scaling.describe import Gemm, Operand
 from torch_fp8_ascend.scaling.inputs import Inputs
+
+_REDUCED_AT_A_TIME = 512
 
 
 class HopperBuilder(GemmBuilder):
@@ -24,14 +36,18 @@ class HopperBuilder(GemmBuilder):
 
     def parts(self, **own: Function) -> dict[str, Function]:
         parts, tile, span = super().parts(), self.tile, self.gemm.span
-        parts["ENTRY"] = ptx.pdl_entry(tile.m <= DECODE_ROWS)
+        parts["ENTRY"] = ptx.pdl_entry(tile.is_brief)
         parts["MAIN_LOOP"] = {
             "portable": parts["MAIN_LOOP"],
-            "deferred": mainloops.deferred_loop,
+            "deferred": mainloops.deferred_block_loop if span else mainloops.deferred_loop,
             "halves": mainloops.halved_block_loop if span else mainloops.halved_loop,
-            "prefetching": mainloops.prefetching_block_loop,
             "prefetching halves": mainloops.prefetching_halved_block_loop,
+            "diagonal": mx.diagonal_loop,
+            "folding": mx.folding_loop,
         }[tile.loop]
+        if tile.loop in ("diagonal", "folding"):
+            parts |= {"MAIN_LOOP": mx.checked_loop, "INNER_LOOP": parts["MAIN_LOOP"]}
+            parts |= {"FOUR_CODES_A": _codes(self.gemm.a), "FOUR_CODES_B": _codes(self.gemm.b)}
         if self.cut == "k" and span in (0, 128):
             parts["MAIN_LOOP"] = mainloops.segmented_loop
             parts["INNER_LOOP"] = block_loop if span else plain_loop
@@ -40,6 +56,8 @@ class HopperBuilder(GemmBuilder):
         if tile.tma_load:
             parts |= dict.fromkeys(("LOAD_A", "LOAD_B"), tma.load_by_tma)
             parts |= dict.fromkeys(("SEEK_A", "SEEK_B"), tma.seek_row)
+        elif self.config.b_k_major:
+            parts["LOAD_B"] = operands.load_clamped
         parts |= ({"EPILOGUE": tma.store_by_tma} if tile.tma_store else {}) | own
         return _swapped(parts) if tile.swap else parts
 
@@ -50,14 +68,26 @@ class HopperBuilder(GemmBuilder):
         del constants["BALANCED"]
         constants |= {"FLATTEN": self.tile.flatten, "TAIL_TILES": self.config.tail_tiles}
         constants |= {"TAIL_N": tail.n, "TAIL_K": tail.k, "TAIL_STAGES": tail.num_stages}
-        return constants | {"PDL": self.config.pdl}
+        return constants | {"PDL": self.config.pdl, "AHEAD": self.tile.ahead}
+
+    def reduction_kernel(self) -> Function:
+        return assemble(scheduler.split_k_reduce_kernel, EPILOGUE=epilogues.store)
+
+    def reduction_constants(self) -> dict[str, Any]:
+        width = max(16, _REDUCED_AT_A_TIME // self.tile.m)
+        return super().reduction_constants() | {"BLOCK_N": width}
 
     def launches(
         self, inputs: Inputs, out: torch.Tensor, fusion: Fusion | None = None
     ) -> list[Launch]:
+        before = []
+        if isinstance(self.tile, TransposingTile) and inputs.a.blocks is not None:
+            blocks, copy = along_rows(inputs.a.blocks)
+            inputs, before = replace(inputs, a=replace(inputs.a, blocks=blocks)), [copy]
         launches = super().launches(inputs, out, fusion)
-        launches[0].arguments["launch_pdl"] = self.config.pdl
-        return launches
+        for launch in launches:
+            launch.arguments["launch_pdl"] = self.config.pdl
+        return before + launches
 
     def arguments(self, inputs: Inputs, out: torch.Tensor, fusion: Fusion | None) -> dict[str, Any]:
         given, tile = super().arguments(inputs, out, fusion), self.tile
@@ -70,8 +100,17 @@ class HopperBuilder(GemmBuilder):
                 arguments[f"step_{side}"] = tensors.data.shape[1]
         if tile.tma_store:
             arguments["out"] = tma.descriptor(out, (self._rows_at_a_time(), min(tile.n, 128)))
-        tail_out = out if self.config.tail else None
-        return arguments | ({} if self.gemm.groups else {"tail_out": tail_out})
+        if self.gemm.groups:
+            return arguments
+        weights = (given["b"], given["stride_b"]) if tile.ahead else (None, None)
+        arguments["weights"], arguments["stride_weights"] = weights
+        return arguments | {"tail_out": out if self.config.tail else None}
+
+    def template_head(self, given: dict[str, str]) -> list[str]:
+        prefetch = scheduler.prefetch_first_tile
+        if self.gemm.groups or not self.tile.ahead:
+            return []
+        return [f"{prefetch.fn.__name__}({', '.join(given[x] for x in prefetch.arg_names)})"]
 
     def template_arguments(self, given: dict[str, str]) -> tuple[list[str], dict[str, str]]:
         """A template makes its descriptors on the device, which takes a microsecond each."""
@@ -95,6 +134,22 @@ class HopperBuilder(GemmBuilder):
 
     def _rows_at_a_time(self) -> int:
         return self.tile.m // 2 if "halves" in self.tile.loop else self.tile.m
+
+
+class HopperUnpackingBuilder(UnpackingBuilder):
+    pass_programs = 8  # only more threads keep more loads in flight
+    any_raised = unpacking.any_raised_at_once
+
+    def wide_builder(self, gemm: Gemm, config: GemmConfig) -> GemmBuilder:
+        return HopperBuilder(gemm, replace(config, multiply="fp8"))  # nothing is left to upcast
+
+    def pass_parts(self, side: str) -> dict[str, Function]:
+        codes = {"SPAN_SCALES": mx.span_scales, "FOUR_CODES_A": _codes(getattr(self.gemm, side))}
+        return super().pass_parts(side) | (codes if self.tile.codes_in_fours else {})
+
+
+def _codes(operand: Operand) -> Function:
+    return mx.swizzled_codes if operand.grid.layout == "swizzled" else mx.consecutive_codes
 
 
 def _swapped(parts: dict[str, Function]) -> dict[str, Function]:

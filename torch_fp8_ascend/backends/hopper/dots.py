@@ -1,13 +1,10 @@
 """A dot that promotes wgmma's narrow accumulator to fp32, and parts for swapped operands."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
+from torch_fp8_ascend.backends.hopper.slots import INNER_RESCALE
 from torch_fp8_ascend.kernels.gemm.dots import upcast
-
-INNER_RESCALE: Any = None  # a slot
 
 
 @triton.jit

@@ -22,6 +22,13 @@ def replay(launch: Launch, sources: Mapping[str, int]) -> Callable[..., None]:
     return (DirectReplay if is_known else _DescriptorReplay)(launch, sources)
 
 
+def allocator(buffer: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Inductor's own, which allocates on the current device and skips the dispatcher."""
+    guards: Any = torch._C._dynamo.guards
+    layout = tuple(buffer.shape), buffer.stride(), buffer.dtype
+    return lambda like: guards._empty_strided_cuda(*layout)
+
+
 class _DescriptorReplay(Replay):
     def __init__(self, launch: Launch, sources: Mapping[str, int]) -> None:
         super().__init__(launch, sources)

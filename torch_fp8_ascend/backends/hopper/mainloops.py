@@ -1,15 +1,12 @@
 """Hopper's own main loops, with the signature of the portable ones."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
 from torch_fp8_ascend.backends.hopper.ptx import finished_here
+from torch_fp8_ascend.backends.hopper.slots import INNER_LOOP
 from torch_fp8_ascend.kernels.gemm.scales import along
 from torch_fp8_ascend.kernels.slots import BLOCK_SCALE_A, BLOCK_SCALE_B, DOT, LOAD_A, LOAD_B
-
-INNER_LOOP: Any = None  # a slot
 
 
 # fmt: off
@@ -36,6 +33,37 @@ def deferred_loop(
         if k0 + BLOCK_K < k_stop:
             acc = _add_all(acc, products)
     return _add_all(acc, products)
+
+
+@triton.jit
+def deferred_block_loop(
+    a: tl.tensor, b: tl.tensor, stride_a: tl.tensor, stride_b: tl.tensor, m0: tl.tensor,
+    n0: tl.tensor, M: tl.tensor, N: tl.tensor, k_start: tl.tensor, k_stop: tl.tensor,
+    blocks_a: tl.tensor, row_stride_a: tl.tensor, k_stride_a: tl.tensor,
+    blocks_b: tl.tensor, row_stride_b: tl.tensor, k_stride_b: tl.tensor,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
+) -> tl.tensor:
+    """Likewise, for a step of several blocks. Scales that the loop carried would load twice."""
+    last = k_start + tl.maximum(k_stop - k_start - 1, 0) // BLOCK_K * BLOCK_K
+    final = _step_scales(blocks_a, row_stride_a, k_stride_a, blocks_b, row_stride_b, k_stride_b,
+                         m0, n0, M, N, last, k_stop, BLOCK_M, BLOCK_N, BLOCK_K)
+    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    products = (acc,) * (BLOCK_K // 128)
+    for k0 in tl.range(k_start, k_stop, BLOCK_K, num_stages=STAGES):
+        scales = _step_scales(blocks_a, row_stride_a, k_stride_a, blocks_b, row_stride_b,
+                              k_stride_b, m0, n0, M, N, k0, k_stop, BLOCK_M, BLOCK_N, BLOCK_K)
+        products = ()
+        for first in tl.static_range(0, BLOCK_K, 128):
+            w = LOAD_B(b, stride_b, n0, k0 + first, N, k_stop, ROWS=BLOCK_N, COLUMNS=128)
+            x = LOAD_A(a, stride_a, m0, k0 + first, M, k_stop, ROWS=BLOCK_M, COLUMNS=128)
+            products += (DOT(tl.zeros((BLOCK_M, BLOCK_N), tl.float32), x, w),)
+        if k0 + BLOCK_K < k_stop:
+            for index in tl.static_range(len(products)):
+                acc += products[index] * (scales[index][0] * scales[index][1])
+    for index in tl.static_range(len(products)):
+        if last + index * 128 < k_stop:  # an empty block's scale may be infinite
+            acc += products[index] * (final[index][0] * final[index][1])
+    return acc
 
 
 @triton.jit
@@ -83,30 +111,6 @@ def halved_block_loop(
 
 
 @triton.jit
-def prefetching_block_loop(
-    a: tl.tensor, b: tl.tensor, stride_a: tl.tensor, stride_b: tl.tensor, m0: tl.tensor,
-    n0: tl.tensor, M: tl.tensor, N: tl.tensor, k_start: tl.tensor, k_stop: tl.tensor,
-    blocks_a: tl.tensor, row_stride_a: tl.tensor, k_stride_a: tl.tensor,
-    blocks_b: tl.tensor, row_stride_b: tl.tensor, k_stride_b: tl.tensor,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
-) -> tl.tensor:
-    """Each step loads the next one's scales. Given STAGES, they would go through shared memory."""
-    zeros, k = tl.zeros((BLOCK_M, BLOCK_N), tl.float32), tl.minimum(k_start, k_stop - 1)
-    acc = zeros
-    scale_w = _scales_b(blocks_b, row_stride_b, k_stride_b, n0, N, k, ROWS=BLOCK_N)
-    scale_x = _scales_a(blocks_a, row_stride_a, k_stride_a, m0, M, k, ROWS=BLOCK_M)
-    for k0 in range(k_start, k_stop, BLOCK_K):
-        ahead = tl.minimum(k0 + BLOCK_K, k_stop - 1)
-        w = LOAD_B(b, stride_b, n0, k0, N, k_stop, ROWS=BLOCK_N, COLUMNS=BLOCK_K)
-        next_w = _scales_b(blocks_b, row_stride_b, k_stride_b, n0, N, ahead, ROWS=BLOCK_N)
-        x = LOAD_A(a, stride_a, m0, k0, M, k_stop, ROWS=BLOCK_M, COLUMNS=BLOCK_K)
-        next_x = _scales_a(blocks_a, row_stride_a, k_stride_a, m0, M, ahead, ROWS=BLOCK_M)
-        acc += DOT(zeros, x, w) * (scale_x * scale_w)
-        scale_w, scale_x = next_w, next_x
-    return acc
-
-
-@triton.jit
 def prefetching_halved_block_loop(
     a: tl.tensor, b: tl.tensor, stride_a: tl.tensor, stride_b: tl.tensor, m0: tl.tensor,
     n0: tl.tensor, M: tl.tensor, N: tl.tensor, k_start: tl.tensor, k_stop: tl.tensor,
@@ -114,6 +118,7 @@ def prefetching_halved_block_loop(
     blocks_b: tl.tensor, row_stride_b: tl.tensor, k_stride_b: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
 ) -> tl.tensor:
+    """Each step loads the next one's scales. Given STAGES, they would go through shared memory."""
     HALF: tl.constexpr = BLOCK_M // 2
     zeros, k = tl.zeros((HALF, BLOCK_N), tl.float32), tl.minimum(k_start, k_stop - 1)
     top, bottom = zeros, zeros
@@ -168,6 +173,23 @@ def swapped_loop(
                          blocks_b, row_stride_b, k_stride_b, blocks_a, row_stride_a, k_stride_a,
                          BLOCK_M=BLOCK_N, BLOCK_N=BLOCK_M, BLOCK_K=BLOCK_K, STAGES=STAGES)
     return tl.trans(swapped)
+
+
+@triton.jit
+def _step_scales(
+    blocks_a: tl.tensor, row_stride_a: tl.tensor, k_stride_a: tl.tensor,
+    blocks_b: tl.tensor, row_stride_b: tl.tensor, k_stride_b: tl.tensor, m0: tl.tensor,
+    n0: tl.tensor, M: tl.tensor, N: tl.tensor, k0: tl.tensor, k_stop: tl.tensor,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """A's and B's for each block of a step. Past the end, they repeat the last block's."""
+    scales = ()
+    for first in tl.static_range(0, BLOCK_K, 128):
+        k = tl.minimum(k0 + first, k_stop - 1)
+        of_a = _scales_a(blocks_a, row_stride_a, k_stride_a, m0, M, k, ROWS=BLOCK_M)
+        of_b = _scales_b(blocks_b, row_stride_b, k_stride_b, n0, N, k, ROWS=BLOCK_N)
+        scales += ((of_a, of_b),)  # type: ignore[assignment]
+    return scales
 
 
 @triton.jit

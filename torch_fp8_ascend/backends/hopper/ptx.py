@@ -23,6 +23,13 @@ def pdl_entry(is_small: bool) -> triton.JITFunction:
 
 
 @triton.jit
+def prefetch_to_l2(addresses: tl.tensor) -> None:
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; // $0", "=r,l", [addresses], tl.int32, False, 1
+    )
+
+
+@triton.jit
 def finished_here(acc: tl.tensor) -> tl.tensor:
     """Stops the compiler from putting off an addition, and so holding two products at once."""
     return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [acc], tl.float32, False, 1)

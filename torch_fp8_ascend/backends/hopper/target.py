@@ -4,15 +4,20 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from torch_fp8_ascend.backends.hopper import launcher
+import torch
+
+from torch_fp8_ascend.backends.hopper import cublas, launcher
 from torch_fp8_ascend.backends.hopper.tiles import HopperConfig, HopperTile, promotes, tiles
-from torch_fp8_ascend.backends.request import DECODE_ROWS, FusedWork, Request
+from torch_fp8_ascend.backends.request import FusedWork, Request
 from torch_fp8_ascend.backends.target import Divisor, Target, VectorUnit
 from torch_fp8_ascend.kernels.config import RoutingConfig, RowConfig
 from torch_fp8_ascend.kernels.launch import Launch
 from torch_fp8_ascend.scaling.describe import Gemm
 
 _L2_BYTES, _DRIFT = 50e6, 1.25
+# In the tiles' unit: a microsecond is 1,024 of it, and memory moves this many bytes in one of it.
+_LAUNCH, _BYTES = 2 * 1024, 3e6 / 1024
+_MOST_SPLITS = 8
 # By the accumulators that each thread holds. Heavier epilogues spill up to 4.5 KB of a thread's
 # registers, and SiLU's backward pass then takes six times as long as it does unfused.
 _EPILOGUE_WEIGHTS = {64: 32, 128: 12}
@@ -31,13 +36,23 @@ class Hopper(Target):
         )
         tile = replace(tile, tails=()) if gemm.groups else tile
         fields = vars(config) | {"tile": tile, "promote": promotes(request, config.multiply)}
+        if tile.split_to and gemm.m <= tile.m and not (gemm.groups or request.is_layer):
+            # Each part must outlast the launch that adds them up. MX's loops are the slower.
+            longest = gemm.k // (2048 if tile.split_to == 1 else 512)
+            fields["split_k"] = max(
+                1, min(self.cores * tile.split_to // tile_count, longest, _MOST_SPLITS)
+            )
+        elif tile.split_to or tile.unpacks:
+            fields["split_k"] = 1
         whole = HopperConfig(**fields, pdl=not gemm.groups)
         cut = (replace(whole, tail=x, tail_tiles=self._worth_cutting(tile, x)) for x in tile.tails)
         return min(cut, key=lambda x: self.cost(x, gemm, tile_count), default=whole)
 
     def cost(self, config: Any, gemm: Gemm, tile_count: int) -> float:
         tile, tail, rest = config.tile, config.tail, tile_count % config.max_programs
-        time = tile.time(tile_count, self.cores)
+        splits = config.split_k if tile.split_to else 1
+        time = tile.time(tile_count * splits, self.cores) / splits
+        time += (splits - 1) * _LAUNCH / 4 / gemm.k  # each writes its partial result
         if tail and tile_count > config.max_programs and rest <= config.tail_tiles:
             time = tile.time(tile_count - rest, self.cores)
             time += tail.time(rest * tile.area // tail.area, self.cores)
@@ -45,7 +60,13 @@ class Hopper(Target):
         # then reads B from memory for itself.
         is_uneven = tile.m < 128 or -gemm.m % tile.m >= tile.m // 2
         drifts = gemm.m > 128 and tile.n < 256 and is_uneven and gemm.n * gemm.k > _L2_BYTES
-        return time * (_DRIFT if drifts else 1)
+        return time * (_DRIFT if drifts else 1) + _cost_of_passes(tile, gemm)
+
+    def time(self, config: Any, gemm: Gemm, tile_count: int) -> float:
+        """However many cores wait for them, the weights take as long to arrive."""
+        weights = gemm.n * gemm.k * (min(gemm.m, gemm.groups.count) if gemm.groups else 1)
+        splits = 1 if config.tile.split_to else config.split_k  # or else `cost` counts them
+        return max(self.cost(config, gemm, tile_count * splits) * gemm.k / splits, weights / _BYTES)
 
     def _worth_cutting(self, tile: HopperTile, tail: HopperTile) -> int:
         parts, most = tile.area // tail.area, 0
@@ -65,9 +86,15 @@ class Hopper(Target):
         return weight <= limit and all(x.itemsize < 8 for x in work.tiles + work.vectors)
 
     def builder(self, gemm: Gemm, config: Any) -> Any:
-        from torch_fp8_ascend.backends.hopper.builder import HopperBuilder  # imports Triton
+        from torch_fp8_ascend.backends.hopper import builder  # imports Triton
 
-        return HopperBuilder(gemm, config)
+        kind = builder.HopperUnpackingBuilder if config.tile.unpacks else builder.HopperBuilder
+        return kind(gemm, config)
+
+    def experts_builder(self) -> Any:
+        from torch_fp8_ascend.backends.hopper.experts_builder import HopperExpertsBuilder
+
+        return HopperExpertsBuilder
 
     def division(self, divisor: Divisor) -> Any:
         from torch_fp8_ascend.backends.hopper.division import BY_DIVISOR
@@ -75,7 +102,7 @@ class Hopper(Target):
         return BY_DIVISOR[divisor]
 
     def options(self, config: Any) -> dict[str, Any]:
-        if isinstance(config, RoutingConfig):
+        if config is None or isinstance(config, RoutingConfig):
             return {"num_stages": 2, "num_warps": 4}
         if isinstance(config, RowConfig):
             # A row held whole needs its registers; a loop needs threads to keep loads in flight.
@@ -93,10 +120,22 @@ class Hopper(Target):
     def template_entry(self, config: Any) -> Any:
         from torch_fp8_ascend.backends.hopper.ptx import pdl_entry
 
-        return pdl_entry(isinstance(config, RowConfig) or config.tile.m <= DECODE_ROWS)
+        return pdl_entry(isinstance(config, RowConfig) or config.tile.is_brief)
+
+    def allocator(self, buffer: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
+        return launcher.allocator(buffer) if buffer.is_cuda else super().allocator(buffer)
 
     def replay(self, launch: Launch, sources: Mapping[str, int]) -> Callable[..., None]:
+        if isinstance(launch, cublas.StockLaunch):
+            return launch.replay(sources)
         return launcher.replay(launch, sources)
+
+
+def _cost_of_passes(tile: HopperTile, gemm: Gemm) -> float:
+    """Unpacking moves three bytes for each element, and adds three launches."""
+    if tile.unpacks:
+        return 3 * (gemm.m + gemm.n) / _BYTES + 3 * _LAUNCH / gemm.k
+    return _LAUNCH / gemm.k if tile.eager_only else 0.0
 
 
 def hopper(multiprocessors: int) -> Hopper:
@@ -107,7 +146,9 @@ def hopper(multiprocessors: int) -> Hopper:
     return Hopper(
         *("Hopper", multiprocessors, tiles, vector),
         mixed_dot=True,
+        vendor=cublas,
         guards_alignment=True,
         inline_quantize_limit=limit,
-        fuses_layers=False,  # they have not been timed against Hopper's own loops
+        grouped_templates=False,  # the eager kernel's descriptors are made on the host
+        launch_cost=_LAUNCH,
     )

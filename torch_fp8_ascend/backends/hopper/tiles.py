@@ -4,27 +4,49 @@ import functools
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from torch_fp8_ascend.backends.request import Request
-from torch_fp8_ascend.kernels.config import GemmConfig, Multiply, Tile
+import torch
+
+from torch_fp8_ascend.backends.request import DECODE_ROWS, Request
+from torch_fp8_ascend.kernels.config import GemmConfig, Multiply, Tile, UnpackedTile
 from torch_fp8_ascend.scaling.formats import FP4
+from torch_fp8_ascend.scaling.recipes import Recipe
 
 # wgmma keeps about 14 bits of an FP8 sum. cuBLAS also moves it into fp32 every 128 products.
 PROMOTE_EVERY = 128
 # Such an accumulator stops growing once it dwarfs its addends, so a longer K is always promoted.
-_LONGEST_FAST_K = 32768
+LONGEST_FAST_K = 32768
+
+Loop = Literal["portable", "deferred", "halves", "prefetching halves", "diagonal", "folding"]
 
 
 @dataclass(frozen=True)
 class HopperTile(Tile):
     num_warps: int = 4
-    loop: Literal["portable", "deferred", "halves", "prefetching", "prefetching halves"] = (
-        "portable"
-    )
+    loop: Loop = "portable"
     swap: bool = False  # wgmma is 64 rows high, so a shorter tile lets the weights fill it
     tma_load: bool = True
     tma_store: bool = False  # so that the next tile need not wait
     flatten: bool = False  # load the next tile's operands while this one is stored
     tails: tuple["HopperTile", ...] = ()  # what a last, short wave may be cut into
+    ahead: int = 0  # the bytes of each weight row that it asks L2 for, before the last kernel ends
+    split_to: int = 0  # the programs a core that split-K aims at; with 0, the planner decides
+
+    @property
+    def is_brief(self) -> bool:
+        """Whether its kernel is so short that the next one should start beside it."""
+        return self.m <= DECODE_ROWS or self.ahead > 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class HopperUnpackedTile(UnpackedTile, HopperTile):
+    pass
+
+
+class TransposingTile(HopperTile):
+    """A launch before it lays A's scales along M, so that no step has to gather them."""
+
+    eager_only = True
+    suffix = ", scales transposed"
 
 
 @dataclass(frozen=True)
@@ -42,6 +64,7 @@ _short = functools.partial(_tile, swap=True, tma_load=False)
 
 _FAST = (
     _short(16, 64, 256, (1.0, 1.6), 5),
+    _short(16, 128, 256, (1.5, 2.55), 3),
     _tile(32, 64, 256, (1.24, 1.85), 4, swap=True),
     _tile(64, 32, 512, (1.05,), 4),
     _tile(64, 64, 256, (1.25,), 6),
@@ -60,6 +83,7 @@ _FAST = (
 _deferred = functools.partial(_tile, group_m=16, loop="deferred")
 _PROMOTING = (
     _deferred(16, 64, 256, (1.05, 1.7), 5, swap=True, tma_load=False),
+    _deferred(16, 128, 256, (1.6, 2.7), 3, swap=True, tma_load=False),
     _deferred(32, 64, 256, (1.4, 2.05), 4, swap=True, tma_load=False),
     _deferred(64, 64, 256, (1.65,), 6, tma_load=False),
     _deferred(64, 64, 128, (1.7, 2.6), 6),
@@ -70,19 +94,41 @@ _PROMOTING = (
     _tile(128, 128, 128, (6.0, 7.0), 3, loop="halves", tma_store=True),
 )
 
-# For scales that change along K. A step is one block, and scaling it is also its promotion.
+# For blocks of 128. Scaling a block's product is also its promotion.
+_split = functools.partial(_deferred, split_to=1)
 _BLOCKS = (
-    _tile(16, 64, 128, (2.1, 2.7), 5, swap=True),
-    _tile(64, 64, 128, (2.3, 3.3), 6),
-    _tile(64, 128, 128, (2.9, 4.6), 4, group_m=16),
-    _tile(128, 128, 128, (5.9, 7.2), 3, loop="halves"),
+    _split(16, 64, 256, (1.1, 1.8), 4, swap=True, tma_load=False, ahead=512),
+    _split(16, 128, 128, (2.3, 3.3), 5, swap=True, tma_load=False, ahead=512),
+    _split(32, 64, 256, (1.5, 2.7), 4, swap=True, tma_load=False),
+    _split(64, 64, 128, (1.8, 2.65), 6),
+    _deferred(64, 128, 128, (2.8, 4.5), 4),
+    _tile(16, 64, 128, (2.4, 3.0), 5, swap=True),  # a tuning file may name it
 )
+_HALVES = _tile(128, 128, 128, (5.9, 7.2), 3, loop="halves")
 # A column of scales that lie along K is a gather, which is slow to take through shared memory.
-_GATHERED_BLOCKS = (
-    *_BLOCKS[:2],
-    replace(_BLOCKS[2], loop="prefetching"),
-    replace(_BLOCKS[3], loop="prefetching halves", tma_store=True),
+_GATHERING_HALVES = replace(_HALVES, cost=(6.3, 7.9), loop="prefetching halves", tma_store=True)
+_TRANSPOSING_HALVES = TransposingTile(**vars(_HALVES))
+
+# For MX. These costs were measured with every core busy, so they include the wait for memory.
+_mx = functools.partial(_tile, group_m=16, tma_load=False, split_to=2, codes_in_fours=True)
+_MX_DIAGONAL = (
+    _mx(4, 64, 256, (3.0, 5.9), 4, loop="diagonal", split_to=1),
+    _mx(16, 64, 128, (4.2, 7.5), 4, loop="diagonal"),
+    _mx(16, 128, 128, (8.0, 13.6), 4, loop="diagonal"),
+    _mx(32, 64, 128, (6.5, 11.3), 4, loop="diagonal"),
 )
+_MX_FOLDING = (
+    _mx(16, 64, 256, (5.0, 8.0, 11.5), 3, loop="folding", split_to=3),
+    _mx(32, 128, 128, (12.5, 19.0), 3, loop="folding"),
+    _mx(64, 128, 128, (13.5, 20.7), 3, loop="folding"),
+)
+_MX_UNPACKED = tuple(
+    HopperUnpackedTile(**vars(x), exact=_tile(64, 128, 32, (1.0,)), pass_rows=32)
+    for x in (_large(128, 128, 64, (7.5,), 5), _large(128, 256, 64, (11.3,), 3))
+)
+_MX_PORTABLE = (_tile(16, 64, 32, (14.0, 21.0), 4, swap=True), _tile(64, 128, 32, (22.0, 36.0), 4))
+
+# For FP4, and for block scales beside upcast operands.
 _OTHER_BLOCKS = (_tile(16, 64, 128, (1.0, 1.5), 4, swap=True), _tile(64, 128, 128, (4.0, 6.5), 4))
 
 # Unaligned or transposed operands pass through registers and need shared memory to spare.
@@ -102,37 +148,70 @@ _EMULATING = (_tile(16, 64, 256, (1.0, 1.5, 2.1), 3, swap=True), *_UPCASTING[1:]
 _ONE_ROW_PROLOGUE = (_short(16, 64, 512, (1.0,), 4), _short(16, 128, 256, (1.4,), 4, num_warps=8))
 _PROLOGUE = (_short(16, 64, 128, (1.0, 1.5), 3),)
 
-# For a gated or quantising GEMM, whose loops are the portable ones. These costs are not measured.
+# A gated or quantising GEMM may hold two accumulators, so it gets no larger tile than these.
+# They serve where no tile above can, and their costs are guesses on the high side.
 _LAYER = (
-    _tile(16, 128, 128, (2.0, 3.0), 3, tma_load=False),
-    _tile(64, 128, 128, (5.0,), 3, num_warps=8, tma_load=False),
+    _tile(16, 128, 128, (30.0, 45.0), 3, tma_load=False),
+    _tile(64, 128, 128, (75.0,), 3, num_warps=8, tma_load=False),
 )
 
 
 def promotes(request: Request, multiply: Multiply) -> bool:
     gemm = request.gemm
-    may_be_imprecise = gemm.fast_accum and gemm.k <= _LONGEST_FAST_K
+    may_be_imprecise = gemm.fast_accum and gemm.k <= LONGEST_FAST_K
     return multiply == "fp8" and not (may_be_imprecise or gemm.span)
 
 
 def tiles(request: Request, multiply: Multiply) -> tuple[HopperTile, ...]:
+    found = _tiles(request, multiply)
+    if not request.is_layer or multiply == "dot_scaled":
+        return found
+    # A template's second weight has no descriptor. An expert's is part of its first.
+    found = tuple(x for x in found if request.of_experts or not x.tma_load)
+    found = tuple(x for x in found if x.area <= _LAYER[-1].area and request.covers_spans(x.n))
+    return found or _in_steps(_LAYER, request)
+
+
+def _tiles(request: Request, multiply: Multiply) -> tuple[HopperTile, ...]:
     gemm, memory = request.gemm, request.memory
     suits_tma = memory.a_k_major and memory.b_k_major and memory.aligned
     suits_tma = suits_tma and request.cut != "k" and gemm.a.dtype != FP4
     if multiply == "dot_scaled":
         return _IRREGULAR
-    if request.is_layer:
-        return tuple(replace(x, k=gemm.step or x.k) for x in _LAYER)
     if request.prologue_rows:
         is_long = request.prologue_rows == 1 and suits_tma and not gemm.span
         return _ONE_ROW_PROLOGUE if is_long else _PROLOGUE
-    if gemm.step:
-        # Where a group's scales end is known only on the device, so none is loaded ahead.
-        native = _GATHERED_BLOCKS if memory.scales_k_major and not gemm.groups else _BLOCKS
-        table = native if gemm.span == 128 and multiply == "fp8" else _OTHER_BLOCKS
-        return tuple(replace(x, k=gemm.step) for x in (table if suits_tma else _IRREGULAR))
     if not suits_tma:
-        return _IRREGULAR
+        return _in_steps(_IRREGULAR, request)
+    if gemm.span == 128 and multiply == "fp8":
+        return *_BLOCKS, *_halves(request)
+    is_bf16_by_fp8 = multiply == "upcast" and gemm.a.dtype == torch.bfloat16
+    if gemm.span == 32 and (multiply == "fp8" or is_bf16_by_fp8):
+        return _mx_tiles(request, diagonal=not is_bf16_by_fp8)
+    if gemm.step:
+        return _in_steps(_OTHER_BLOCKS, request)
     if multiply != "fp8":
         return _EMULATING if multiply == "emulated" else _UPCASTING
     return _PROMOTING if promotes(request, multiply) else _FAST
+
+
+def _in_steps(table: tuple[HopperTile, ...], request: Request) -> tuple[HopperTile, ...]:
+    """A step of a portable loop is one block."""
+    return tuple(replace(x, k=request.gemm.step or x.k) for x in table)
+
+
+def _halves(request: Request) -> tuple[HopperTile, ...]:
+    if not request.memory.scales_k_major:
+        return (_HALVES,)
+    transposes = request.gemm.a.recipe is Recipe.BLOCK_1X128 and not request.gemm.groups
+    return _GATHERING_HALVES, *[_TRANSPOSING_HALVES] * transposes
+
+
+def _mx_tiles(request: Request, diagonal: bool) -> tuple[HopperTile, ...]:
+    gemm, in_fours = request.gemm, request.memory.scales_in_fours
+    unpacked = [replace(x, codes_in_fours=in_fours) for x in _MX_UNPACKED if request.may_unpack]
+    # A group's swizzled scales start afresh, where a row's own number does not lead.
+    if not in_fours or (gemm.groups and "swizzled" in (gemm.a.grid.layout, gemm.b.grid.layout)):
+        return *unpacked, *_MX_PORTABLE
+    fast = (*_MX_DIAGONAL, *_MX_FOLDING[1:]) if diagonal else _MX_FOLDING
+    return *fast, *unpacked, *_MX_PORTABLE

@@ -41,38 +41,15 @@ class ExpertsBuilder:
         self.sizes = {"ids": self.ids, "tokens": mixture.tokens, "top_k": mixture.top_k}
 
     def dispatch(self, x: torch.Tensor, weights: torch.Tensor) -> list[Launch]:
-        mixture, config, rows = self.mixture, self.config.routing, self.first.a
-        grid = min(config.max_programs, mixture.tokens), 1, 1
-        shared = self.sizes | {"counts": None, "LANES": config.lanes, "CHUNK": config.chunk}
-        launches, written = [], self._scales_to_write(rows)
+        config, launches = self.config.routing, []
+        grid = min(config.max_programs, self.mixture.tokens), 1, 1
+        shared: dict[str, Any] = {"counts": None, "LANES": config.lanes, "CHUNK": config.chunk}
         if config.counted:
             shared["counts"] = counts = self.sorted_weights.new_empty((grid[0], 2, config.lanes))
-            launches.append(Launch(routing.count_kernel, grid, [counts], **shared))
-        outputs = {
-            "out": as_bytes(rows.data) if self.config.gated.emulated else rows.data,
-            "scales": written,
-            "offs": self.offs,
-            "places": self.places,
-            "sorted_weights": self.sorted_weights,
-        }
-        dispatch = Launch(
-            assemble(routing.dispatch_kernel, **self.quantizing),
-            grid,
-            [x for x in outputs.values() if x is not None],
-            x=x,
-            stride=outer_stride(x),
-            weights=weights,
-            static=rows.scale if written is None else None,
-            spans=0 if written is None else written.numel() // mixture.pairs,
-            experts=mixture.experts,
-            K=mixture.hidden,
-            BLOCK_K=config.k,
-            SPAN=0 if written is None else mixture.input_recipe.span,
-            LIMIT=FP8_MAX.get(rows.data.dtype),
-            **shared,
-            **outputs,
-        )
-        return [*launches, dispatch]
+            launches.append(Launch(routing.count_kernel, grid, [counts], **self.sizes, **shared))
+        kernel = assemble(routing.dispatch_kernel, **self.quantizing)
+        arguments, written = self._dispatch_arguments(x, weights)
+        return [*launches, Launch(kernel, grid, written, **arguments, **shared, BLOCK_K=config.k)]
 
     def gated(self, builder: GemmBuilder, out: torch.Tensor) -> Launch:
         """`out` is the second GEMM's A, or else is wide, and still to be converted."""
@@ -112,6 +89,32 @@ class ExpertsBuilder:
             **self.sizes,
         )
 
+    def _dispatch_arguments(
+        self, x: torch.Tensor, weights: torch.Tensor
+    ) -> tuple[dict[str, Any], list[torch.Tensor]]:
+        """Also gives those of them that are written."""
+        mixture, rows = self.mixture, self.first.a
+        scales = self._scales_to_write(rows)
+        outputs = {
+            "out": as_bytes(rows.data) if self.config.gated.emulated else rows.data,
+            "scales": scales,
+            "offs": self.offs,
+            "places": self.places,
+            "sorted_weights": self.sorted_weights,
+        }
+        inputs = {
+            "x": x,
+            "stride": outer_stride(x),
+            "weights": weights,
+            "static": rows.scale if scales is None else None,
+            "spans": 0 if scales is None else scales.numel() // mixture.pairs,
+            "experts": mixture.experts,
+            "K": mixture.hidden,
+            "SPAN": 0 if scales is None else mixture.input_recipe.span,
+            "LIMIT": FP8_MAX.get(rows.data.dtype),
+        }
+        return self.sizes | inputs | outputs, [x for x in outputs.values() if x is not None]
+
     def _scales_to_write(self, rows: Tensors) -> torch.Tensor | None:
         if self.mixture.activations != "dynamic":
             return None
@@ -120,8 +123,13 @@ class ExpertsBuilder:
     def _gemm(
         self, builder: GemmBuilder, inputs: Inputs, out: torch.Tensor, parts: Any, **given: Any
     ) -> Launch:
-        kernel = assemble(experts_mm_kernel, **builder.parts(**parts))
+        scheduler, programs, more = self._schedule(builder)
+        kernel = assemble(scheduler, **builder.parts(**parts))
         known = builder.arguments(inputs, out, None) | builder.constants()
         known |= {"offs": self.offs, **given}
-        arguments = {name: known[name] for name in kernel.arg_names}
-        return Launch(kernel, (builder.config.max_programs, 1, 1), [out], **arguments)
+        arguments = {name: known[name] for name in kernel.arg_names if name not in more}
+        return Launch(kernel, (programs, 1, 1), [out], **arguments, **more)
+
+    def _schedule(self, builder: GemmBuilder) -> tuple[Function, int, dict[str, Any]]:
+        """A GEMM's scheduler, its number of programs, and the arguments that only it takes."""
+        return experts_mm_kernel, builder.config.max_programs, {}

@@ -85,17 +85,11 @@ def dispatch_kernel(
         free = earlier + _sum_rows(counts, tl.program_id(0), tl.num_programs(0), LANES, CHUNK)
     for index in range(start, stop):
         row, first_free = x + tl.cast(index, tl.int64) * stride, free
-        scale = _row_scale(row, static, scales, K, BLOCK_K=BLOCK_K, SPAN=SPAN, LIMIT=LIMIT)
+        scale = row_scale(row, static, scales, K, BLOCK_K=BLOCK_K, SPAN=SPAN, LIMIT=LIMIT)
         for k0 in range(0, K, BLOCK_K):
-            k, free = k0 + tl.arange(0, BLOCK_K)[None, :], first_free
-            data = tl.load(row + k, k < K, 0.0)
-            if SPAN:
-                data, own = quantize_spans(data.to(tl.float32), out, SPAN=SPAN, LIMIT=LIMIT)
-                span = k0 // SPAN + tl.arange(0, BLOCK_K // SPAN)[None, :]
-            else:
-                own, span = scale, one
-                if LIMIT is not None:
-                    data = to_fp8(data.to(tl.float32), scale, out, LIMIT=LIMIT)
+            free = first_free
+            data, k, own, span = quantized_piece(row, scale, out, k0, K,
+                                                 BLOCK_K=BLOCK_K, SPAN=SPAN, LIMIT=LIMIT)
             for pair in range(index * top_k, (index + 1) * top_k):
                 chosen = tl.load(ids + pair)
                 if (chosen >= 0) & (chosen < experts):
@@ -114,7 +108,25 @@ def dispatch_kernel(
 
 
 @triton.jit
-def _row_scale(
+def quantized_piece(
+    row: tl.tensor, scale: tl.tensor, out: tl.tensor, k0: tl.tensor, K: tl.tensor,
+    BLOCK_K: tl.constexpr, SPAN: tl.constexpr, LIMIT: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """A row's data from `k0` on and its columns, and then its scales and theirs."""
+    k = k0 + tl.arange(0, BLOCK_K)[None, :]
+    data = tl.load(row + k, k < K, 0.0)
+    if SPAN:
+        data, own = quantize_spans(data.to(tl.float32), out, SPAN=SPAN, LIMIT=LIMIT)
+        span = k0 // SPAN + tl.arange(0, BLOCK_K // SPAN)[None, :]
+    else:
+        own, span = scale, tl.arange(0, 1)[None, :]
+        if LIMIT is not None:
+            data = to_fp8(data.to(tl.float32), scale, out, LIMIT=LIMIT)
+    return data, k, own, span
+
+
+@triton.jit
+def row_scale(
     row: tl.tensor, static: tl.tensor, scales: tl.tensor, K: tl.tensor,
     BLOCK_K: tl.constexpr, SPAN: tl.constexpr, LIMIT: tl.constexpr,
 ) -> tl.tensor:

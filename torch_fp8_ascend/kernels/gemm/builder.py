@@ -96,6 +96,10 @@ class GemmBuilder:
         constants |= {"CUT": self.cut, "SWIZZLED": self._swizzled(), "PACKING": self.packing}
         return constants | {"PADDED_TO": 4 * gemm.span if self.cut == "k" and gemm.span else 128}
 
+    def template_head(self, given: dict[str, str]) -> list[str]:
+        """Lines that a template may run before an earlier kernel has ended."""
+        return []
+
     def template_arguments(self, given: dict[str, str]) -> tuple[list[str], dict[str, str]]:
         """Lines for the top of a template, and the scheduler's arguments as source text."""
         return [], given
@@ -115,8 +119,8 @@ class GemmBuilder:
         partials = out.new_empty((config.split_k * gemm.m, gemm.n), dtype=torch.float32)
         products = self.arguments(Inputs(inputs.a, inputs.b, None, None, None), partials, None)
         reduction = Launch(
-            assemble(dense.split_k_reduce_kernel, EPILOGUE=epilogues.store),
-            (tile.count(gemm.m, gemm.n), 1, 1),
+            self.reduction_kernel(),
+            (cdiv(gemm.n, self.reduction_constants()["BLOCK_N"]), 1, 1),
             M=gemm.m,
             N=gemm.n,
             partials=partials,
@@ -127,6 +131,9 @@ class GemmBuilder:
             **self.reduction_constants(),
         )
         return [Launch(kernel, grid, [partials], **products, **self.constants()), reduction]
+
+    def reduction_kernel(self) -> Function:
+        return assemble(dense.split_k_reduce_kernel, EPILOGUE=epilogues.store)
 
     def reduction_constants(self) -> dict[str, Any]:
         tile, limit = self.tile, FP8_MAX.get(self.gemm.out_dtype)

@@ -26,8 +26,6 @@ _MOST_OPS, _MOST_MATRICES = 48, 1
 def join(graph: torch.fx.Graph, sites: Sequence[Site]) -> None:
     """Leaves each tail as one node, so that the next GEMM finds its input in memory."""
     for producers, matrix, roots in tails.candidates(graph, sites):
-        if not producers[0].target.fuses_layers:
-            continue
         if producers[1:] and not _share_their_input(*producers):
             producers = producers[1:]  # the first one's result is loaded
         if matrix.span or producers[1:] or not equal(matrix.k, producers[0].gemm.n):
@@ -56,7 +54,9 @@ def fuse(site: Site, inline: Chain | None) -> None:
 
 def _share_their_input(gate: Site, up: Site) -> bool:
     """Two layers each quantise their input, to the same values."""
-    requests = (replace(site.work().request, epilogue=False) for site in (gate, up))
+    requests = (
+        replace(site.work().request, epilogue=False, saves_pass=False) for site in (gate, up)
+    )
     sizes = (equal(getattr(gate.gemm, x), getattr(up.gemm, x)) for x in "mnk")
     if not (all(sizes) and len(set(requests)) == 1):
         return False

@@ -86,8 +86,7 @@ def _sites(graph: torch.fx.Graph) -> list[Site]:
         if node.target in BINDERS and overrides.is_installed(node.meta["val"].device.type):
             call = fake_call(node)
             gemm, target = describe(call), backends.target_for(call.a.device)
-            spans = (0, 128, 32) if target and target.fuses_layers else (0, 128)
-            readable = gemm.span in spans and gemm.a.dtype in FP8_DTYPES and not equal(gemm.k, 1)
+            readable = gemm.span != 16 and gemm.a.dtype in FP8_DTYPES and not equal(gemm.k, 1)
             if target and readable and not why_not_template(call, gemm, target):
                 sites.append(Site(node, gemm, target))
     return sites

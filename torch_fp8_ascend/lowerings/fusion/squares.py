@@ -41,7 +41,7 @@ def _take(node: Any, matrix: Matrix) -> None:
     items = chains.data_and_scale(node)
     fits = value.axes == Axes.BOTH and len(leaves) <= _MOST_LEAVES and chain.is_loadable()
     saves = value.op != "leaf" and not chain.launches_for_leaves() and not chain.has(*REDUCTIONS)
-    if not (fits and saves and items and target.fuses_layers):
+    if not (fits and saves and items):
         return
     operand, sizes = Operand(dtype, 1, Grid(Recipe.BLOCK_128X128)), str((matrix.rows, matrix.k))
     choice = routing.choose(routing.CompiledQuantizer(target, chain.device, operand, sizes))

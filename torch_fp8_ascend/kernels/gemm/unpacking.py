@@ -6,7 +6,7 @@ import triton.language as tl
 from torch_fp8_ascend.kernels.gemm.dense import scaled_mm_kernel
 from torch_fp8_ascend.kernels.quantize.formula import magnitude_bits
 from torch_fp8_ascend.kernels.quantize.rows import store_rows
-from torch_fp8_ascend.kernels.slots import BLOCK_SCALE_A, DECODE_A, LOAD_A
+from torch_fp8_ascend.kernels.slots import ANY_RAISED, BLOCK_SCALE_A, DECODE_A, LOAD_A, SPAN_SCALES
 
 
 # fmt: off
@@ -22,8 +22,8 @@ def unpack_kernel(
         m0, k0 = tile // across * ROWS, tile % across * BLOCK_K
         values = DECODE_A(LOAD_A(x, stride, m0, k0, M, K, ROWS=ROWS, COLUMNS=BLOCK_K))
         if blocks is not None:
-            scales = _scales(blocks, row_stride, k_stride, m0, k0, M, K,
-                             ROWS=ROWS, BLOCK_K=BLOCK_K, SPAN=SPAN)
+            scales = SPAN_SCALES(blocks, row_stride, k_stride, m0, k0, M, K,
+                                 ROWS=ROWS, BLOCK_K=BLOCK_K, SPAN=SPAN)
             spans = tl.reshape(values.to(tl.float32), [ROWS * BLOCK_K // SPAN, SPAN])
             unsafe = tl.maximum(unsafe, _out_of_range(scales, tl.max(magnitude_bits(spans), 1)))
             values = tl.reshape(spans * scales[:, None], [ROWS, BLOCK_K])
@@ -36,7 +36,7 @@ def unpack_kernel(
 
 
 @triton.jit
-def _scales(
+def span_scales(
     blocks: tl.tensor, row_stride: tl.tensor, k_stride: tl.tensor, m0: tl.tensor, k0: tl.tensor,
     M: tl.tensor, K: tl.tensor, ROWS: tl.constexpr, BLOCK_K: tl.constexpr, SPAN: tl.constexpr,
 ) -> tl.tensor:
@@ -76,9 +76,7 @@ def redo_kernel(
     SPLIT_K: tl.constexpr, BALANCED: tl.constexpr, FLAGS: tl.constexpr,
 ) -> None:
     """The GEMM on the packed operands if a flag is up, and else on no rows: the host never asks."""
-    raised = 0
-    for index in range(FLAGS):
-        raised |= tl.load(flags_a + index) | tl.load(flags_b + index)
+    raised = ANY_RAISED(flags_a, flags_b, FLAGS=FLAGS)
     scaled_mm_kernel(tl.where(raised > 0, M, 0), N, K, a, stride_a, scale_a, blocks_a,
                      b, stride_b, scale_b, blocks_b, bias, b2, scale_b2, blocks_b2, bias2,
                      row_stride_a, k_stride_a, row_stride_b, k_stride_b,
@@ -86,3 +84,22 @@ def redo_kernel(
                      BLOCK_K=BLOCK_K, STAGES=STAGES, LIMIT=LIMIT, LONG_OFFSETS=LONG_OFFSETS,
                      GROUP_M=GROUP_M, SPLIT_K=SPLIT_K, BALANCED=BALANCED)
 # fmt: on
+
+
+@triton.jit
+def any_raised_in_turn(flags_a: tl.tensor, flags_b: tl.tensor, FLAGS: tl.constexpr) -> tl.tensor:
+    """With scalar loads, which a cube core can make for itself."""
+    raised = 0
+    for index in range(FLAGS):
+        raised |= tl.load(flags_a + index) | tl.load(flags_b + index)
+    return raised
+
+
+@triton.jit
+def any_raised_at_once(flags_a: tl.tensor, flags_b: tl.tensor, FLAGS: tl.constexpr) -> tl.tensor:
+    raised = tl.zeros((1024,), tl.int32)
+    for first in tl.static_range(0, FLAGS, 1024):
+        index = first + tl.arange(0, 1024)
+        raised |= tl.load(flags_a + index, index < FLAGS, 0)
+        raised |= tl.load(flags_b + index, index < FLAGS, 0)
+    return tl.max(raised)

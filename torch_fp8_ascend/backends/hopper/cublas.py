@@ -1,0 +1,115 @@
+"""Hopper's vendor GEMM: stock PyTorch's kernel, which calls cuBLASLt or CUTLASS."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from torch_fp8_ascend.backends.hopper.tiles import LONGEST_FAST_K
+from torch_fp8_ascend.backends.request import Request
+from torch_fp8_ascend.kernels.launch import Launch
+from torch_fp8_ascend.scaling.describe import Gemm
+from torch_fp8_ascend.scaling.formats import FP8_DTYPES, WIDE_DTYPES, as_bytes
+from torch_fp8_ascend.scaling.inputs import Inputs
+from torch_fp8_ascend.scaling.sizes import ALIGNMENT
+
+_PRODUCTS_A_MICROSECOND, _BYTES_A_MICROSECOND = 6.5e8, 3e6
+_LOSS = {True: 0.2, False: 0.4}  # how much longer our template takes, with fast accumulation or not
+_KEYS = torch.DispatchKeySet(torch.DispatchKey.CUDA)
+_HAS_BLOCKS = [*map(int, (torch.version.cuda or "0").split("."))] >= [12, 9]
+# Taken as the package is imported, which is before `enable` can replace it.
+_stock: Any = torch.version.cuda and torch.library.get_kernel("aten::_scaled_mm.out", "CUDA")
+
+
+def supports(request: Request) -> bool:
+    """Whether it takes the call, and gives it the meaning that we do.
+
+    It ignores `scale_result`, and a grouped call's offsets go unchecked.
+    """
+    gemm, memory = request.gemm, request.memory
+    types = {gemm.a.dtype, gemm.b.dtype}
+    if gemm.groups or torch.float8_e4m3fn not in types or not types <= {*FP8_DTYPES}:
+        return False
+    if not (memory.a_k_major and memory.b_k_major) or gemm.k % 16 or gemm.n % 16:
+        return False
+    if gemm.out_dtype not in WIDE_DTYPES or memory.long_offsets:
+        return False
+    if request.bias and (request.bias != gemm.out_dtype or request.bias == torch.float32):
+        return False
+    if gemm.recipe == "1x128 by 128x128":
+        # It reads B's scales as if padded to four blocks, and is wrong with no error otherwise.
+        return _HAS_BLOCKS and gemm.m % 4 == 0 and gemm.n % 128 == 0 and gemm.k % 512 == 0
+    return gemm.recipe in ("tensorwise", "rowwise")
+
+
+def is_default(request: Request) -> bool:
+    """Whether it is faster, even with a pass of its own for the work that ours would fuse."""
+    gemm = request.gemm
+    if not _is_faster(gemm) or not request.saves_pass:
+        return _is_faster(gemm)
+    loss = _LOSS[gemm.fast_accum and not gemm.span] * gemm.k / _PRODUCTS_A_MICROSECOND
+    return loss > 2 * gemm.out_dtype.itemsize / _BYTES_A_MICROSECOND
+
+
+def _is_faster(gemm: Gemm) -> bool:
+    """As measured on an H100. Its tiles are too tall for a decode, most of all when rowwise."""
+    if gemm.recipe == "rowwise":
+        return gemm.m > (128 if gemm.fast_accum else 384)
+    if gemm.span:
+        return gemm.m > (64 if gemm.n > 6144 else 128)
+    return gemm.m > (32 if gemm.n <= 5120 and not gemm.fast_accum else 64)
+
+
+def run(gemm: Gemm, inputs: Inputs) -> tuple[torch.Tensor, list[Launch]]:
+    a, b, launches = inputs.a, inputs.b, []
+    if a.blocks is not None and b.blocks is not None:
+        scale_a, scale_b = a.blocks, _dense(b.blocks).t()
+        if scale_a.stride() != (1, gemm.m) or scale_a.data_ptr() % ALIGNMENT:
+            from torch_fp8_ascend.kernels.gemm.scale_transpose import along_rows  # imports Triton
+
+            scale_a, copy = along_rows(scale_a)
+            launches.append(copy)
+    else:
+        assert a.scale is not None and b.scale is not None
+        scale_a, scale_b = _dense(a.scale.view(-1, 1)), _dense(b.scale.view(1, -1))
+    out = a.data.new_empty(gemm.out_shape, dtype=gemm.out_dtype)
+    bias = None if inputs.bias is None else _dense(inputs.bias.view(-1))
+    operands = {"a": _dense(a.data), "b": _dense(b.data).t()}
+    is_fast = gemm.fast_accum and not gemm.span and gemm.k <= LONGEST_FAST_K
+    given = {"scale_a": scale_a, "scale_b": scale_b, "bias": bias, "fast": is_fast, "out": out}
+    return out, [*launches, StockLaunch(_multiply, (1, 1, 1), (), **operands, **given)]
+
+
+def _multiply(a: Any, b: Any, scale_a: Any, scale_b: Any, bias: Any, fast: bool, out: Any) -> None:
+    _stock.call_boxed(_KEYS, a, b, scale_a, scale_b, bias, None, out.dtype, fast, out=out)
+
+
+class StockLaunch(Launch):
+    def run(self, options: Mapping[str, object]) -> None:
+        self.kernel(**self.arguments)
+
+    def replay(self, sources: Mapping[str, int]) -> Callable[..., None]:
+        """Most tensors come as the kernel wants them. A view of one would cost a microsecond."""
+        kernel, given = self.kernel, self.tensors()
+        values = [None if name in given else x for name, x in self.arguments.items()]
+        places = {name: place for place, name in enumerate(self.arguments)}
+        slots = [(places[name], sources[name], x.shape, x.stride()) for name, x in given.items()]
+        views: list[bool] = []
+
+        def replay(tensors: list[torch.Tensor], addresses: list[int], device: int) -> None:
+            if not views:  # every call with this signature has the same layouts
+                views[:] = [(tensors[i].shape, tensors[i].stride()) != (*x,) for _, i, *x in slots]
+            arguments = values.copy()
+            for (place, source, shape, strides), is_view in zip(slots, views, strict=False):
+                tensor = tensors[source]
+                arguments[place] = tensor.as_strided(shape, strides) if is_view else tensor
+            kernel(*arguments)
+
+        return replay
+
+
+def _dense(tensor: torch.Tensor) -> torch.Tensor:
+    """Contiguous and aligned. The kernel checks even the stride of a dimension of size 1."""
+    data = as_bytes(tensor).contiguous()
+    data = data.clone() if data.data_ptr() % ALIGNMENT else data
+    return data.view(-1).view(tensor.shape).view(tensor.dtype)
