@@ -56,11 +56,10 @@ def run(model: str, tokens: int) -> Iterator[Result]:
         error = (result[-1] - right).norm() / right.norm()
         assert error < ERROR_LIMIT, f"{side} is {error:.0%} from fp32"
 
-    race, peers = Race(routings, check), []
+    race = Race(routings, check)
     for side, masked in LAYOUTS.items() if deepgemm.is_there() else ():
         workers.forget_compiled_code()
-        peers.append(deepgemm.Experts(weights, routings, masked))  # its graph holds addresses
-        race.enter(side, peers[-1])
+        race.enter(side, deepgemm.Experts(weights, routings, masked))
     race.enter_eager(lambda x: fp8.fused_experts(x[0], *weights, *x[1:], recipe="128x128"))
     work = "experts, 128-block"
     found = [replace(race.result(work, x, model, tokens), peak_memory=None) for x in LAYOUTS]

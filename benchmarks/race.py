@@ -23,6 +23,7 @@ class Race:
     inputs: Sequence[Any]
     check: Check
     graphs: dict[str, Any] = field(default_factory=dict)
+    functions: list[Function] = field(default_factory=list)  # a graph keeps no tensor alive
     peaks: dict[str, int] = field(default_factory=dict)
 
     def enter(self, side: str, function: Function, inputs: Sequence[Any] = ()) -> list[Any]:
@@ -42,6 +43,7 @@ class Race:
         if calls and side not in timing.OURS:
             raise AssertionError(f"the {side} side ran {calls}")
         del result
+        self.functions.append(function)
         self.peaks[side] = timing.peak_bytes(functools.partial(function, first))
         self.graphs[side] = timing.capture(function, inputs or self.inputs)
         return calls

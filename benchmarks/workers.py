@@ -3,13 +3,16 @@
 A process holds a lock whenever it may use the card, so each side is tuned and timed alone.
 """
 
+import contextlib
 import fcntl
 import multiprocessing
+import queue
 import random
 import tempfile
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
+from concurrent.futures.process import BrokenProcessPool
 from typing import IO, Any
 
 import torch
@@ -27,13 +30,25 @@ def run(jobs: Mapping[str, Job], count: int) -> Iterator[tuple[str, list[Result]
         yield from ((name, _attempt(job)) for name, job in jobs.items())
         return
     names = random.Random(0).sample(list(jobs), len(jobs))  # some mostly compile, and some time
-    context = multiprocessing.get_context("spawn")
-    with (
-        tempfile.NamedTemporaryFile() as lock,
-        ProcessPoolExecutor(count, context, _start, (lock.name,)) as pool,
-    ):
-        futures = {pool.submit(_attempt, jobs[name]): name for name in names}
-        yield from ((futures[x], x.result()) for x in as_completed(futures))
+    context, idle = multiprocessing.get_context("spawn"), queue.SimpleQueue[Any]()
+
+    def new_worker() -> ProcessPoolExecutor:
+        return ProcessPoolExecutor(1, context, _start, (lock.name,))
+
+    def in_a_worker(name: str) -> tuple[str, list[Result]]:
+        worker, found = idle.get(), []
+        with contextlib.suppress(BrokenProcessPool):
+            found = worker.submit(_attempt, jobs[name]).result()
+        if not found:  # a fault on the card leaves its process unusable
+            worker.shutdown()
+        idle.put(worker if found else new_worker())
+        return name, found
+
+    with tempfile.NamedTemporaryFile() as lock, ThreadPoolExecutor(count) as threads:
+        for _ in range(count):
+            idle.put(new_worker())
+        yield from (x.result() for x in as_completed(threads.submit(in_a_worker, x) for x in names))
+        list(threads.map(lambda _: idle.get().shutdown(), range(count)))
 
 
 def forget_compiled_code() -> None:
@@ -52,13 +67,13 @@ def _attempt(job: Job) -> list[Result]:
     _acquire()
     try:
         torch.manual_seed(0)
-        return list(job())
-    except Exception:
-        traceback.print_exc()
-        return []
-    finally:
+        found = list(job())
         timing.forget_graphs()
         _release()
+    except Exception:  # its process then ends, which frees the lock
+        traceback.print_exc()
+        return []
+    return found
 
 
 def _start(path: str) -> None:

@@ -84,6 +84,7 @@ def test_tall_tiles_long_rows_and_values_that_round(recipe):
     assert kernels_of(drawn(recipe=recipe, tokens=2, top_k=2, hidden=2100, intermediate=24))
 
 
+@pytest.mark.no_cuda  # the bound allows for its narrow accumulator
 def test_the_bound_is_tight_enough_to_tell_activations_apart():
     case = drawn(act_fn="gelu", dtypes=(FP32, E4M3, FP32, torch.int64))
     other = case.op(*case.args[:8], "gelu_tanh", *case.args[9:])

@@ -69,7 +69,8 @@ def test_allocates_only_its_output_and_never_syncs(monkeypatch, name):
     with Seen():
         for _ in range(2):
             kernel.call_boxed(torch._C._dispatch_keys(call[0]) & backend_only(), *call)
-    assert ops == [torch.ops.aten.new_empty.default, "launch"] * 2
+    allocation = [torch.ops.aten.new_empty.default]  # on a GPU, a replay skips the dispatcher
+    assert ops == [*allocation, "launch", *allocation * (DEVICE != "cuda"), "launch"]
 
 
 def backend_only():

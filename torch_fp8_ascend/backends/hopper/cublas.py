@@ -52,12 +52,18 @@ def is_default(request: Request) -> bool:
 
 
 def _is_faster(gemm: Gemm) -> bool:
-    """As measured on an H100. Its tiles are too tall for a decode, most of all when rowwise."""
-    if gemm.recipe == "rowwise":
-        return gemm.m > (128 if gemm.fast_accum else 384)
+    """As measured. Its tiles are too large for a decode, most of all when they are rowwise."""
+    m, n = gemm.m, gemm.n
     if gemm.span:
-        return gemm.m > (64 if gemm.n > 6144 else 128)
-    return gemm.m > (32 if gemm.n <= 5120 and not gemm.fast_accum else 64)
+        return m > (64 if n > 6144 else 128)
+    if gemm.recipe == "tensorwise":
+        return m > (32 if n <= 5120 and not gemm.fast_accum else 64)
+    if m <= 128:
+        return m > 64 and n > 8192
+    if gemm.fast_accum:
+        return m > 256 or n > 6144
+    wastes_half_a_tile = m < 384 and 0 < m % 128 <= 64
+    return not wastes_half_a_tile and (m > 256 or n > 4096)
 
 
 def run(gemm: Gemm, inputs: Inputs) -> tuple[torch.Tensor, list[Launch]]:

@@ -61,8 +61,9 @@ def deferred_block_loop(
             for index in tl.static_range(len(products)):
                 acc += products[index] * (scales[index][0] * scales[index][1])
     for index in tl.static_range(len(products)):
-        if last + index * 128 < k_stop:  # an empty block's scale may be infinite
-            acc += products[index] * (final[index][0] * final[index][1])
+        # An empty block's scale may be infinite. Triton 3.6 crashes if its product goes unread.
+        scale = tl.where(last + index * 128 < k_stop, final[index][0] * final[index][1], 0.0)
+        acc += products[index] * scale
     return acc
 
 

@@ -52,7 +52,8 @@ class Hopper(Target):
         tile, tail, rest = config.tile, config.tail, tile_count % config.max_programs
         splits = config.split_k if tile.split_to else 1
         time = tile.time(tile_count * splits, self.cores) / splits
-        time += (splits - 1) * _LAUNCH / 4 / gemm.k  # each writes its partial result
+        if splits > 1:  # each writes its partial result
+            time += (splits - 1) * _LAUNCH / 4 / gemm.k
         if tail and tile_count > config.max_programs and rest <= config.tail_tiles:
             time = tile.time(tile_count - rest, self.cores)
             time += tail.time(rest * tile.area // tail.area, self.cores)
