@@ -76,6 +76,17 @@ def test_another_layers_state_is_refused_whole(state, message):
     assert snapshot(layer) == before
 
 
+def test_an_odd_number_of_mx_scales_is_padded_as_quantize_pads_it(tmp_path):
+    saved, blank = fp8_layer("1x32", device="cpu"), fp8_layer("1x32")
+    codes = saved.weight_scale.view(torch.uint8).flatten(1)[:, :7].contiguous()
+    state = {"weight": saved.weight, "weight_scale": codes, "bias": saved.bias.detach()}
+    save_file(state, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text('{"quantization_config": {"quant_method": "mxfp8"}}')
+    blank.load_state_dict(state)
+    rebuilt = fp8.nn.load_checkpoint(float_layer(), tmp_path)
+    assert snapshot(blank) == snapshot(rebuilt) == snapshot(saved)
+
+
 def test_missing_and_unexpected_keys_are_reported():
     state = fp8_layer().state_dict() | {"extra": torch.ones(1)}
     del state["weight_scale"], state["fp8_format"]

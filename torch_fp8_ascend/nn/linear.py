@@ -8,6 +8,7 @@ from torch.nn.functional import ScalingType
 from torch_fp8_ascend.nn.module import Device, Fp8Module
 from torch_fp8_ascend.nn.scheme import FORMAT_KEY
 from torch_fp8_ascend.ops.linear import linear
+from torch_fp8_ascend.scaling.quantization import in_pairs
 
 
 class Linear(Fp8Module):
@@ -65,8 +66,7 @@ class Linear(Fp8Module):
         if key and prefix + FORMAT_KEY not in state_dict:
             scale = state_dict.pop(key)
             if scale.dtype == torch.uint8 and scale.dim() == 2:  # MX codes, not yet in pairs
-                scale = torch.nn.functional.pad(scale, (0, scale.shape[1] % 2))
-                scale = scale.unflatten(1, (-1, 2)).view(torch.float8_e8m0fnu)
+                scale = in_pairs(scale)
             state_dict[prefix + "weight_scale"] = scale.view(1, 1) if scale.numel() == 1 else scale
             if (static := state_dict.get(prefix + "input_scale")) is not None:
                 state_dict[prefix + "input_scale"] = static.view(-1, 1)

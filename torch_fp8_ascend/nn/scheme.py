@@ -4,9 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from torch_fp8_ascend.scaling import quantization
-from torch_fp8_ascend.scaling.errors import ScaledMMError, one_of
-from torch_fp8_ascend.scaling.recipes import Recipe
+from torch_fp8_ascend.scaling.errors import ScaledMMError, check_choice
 
 FORMAT_KEY = "fp8_format"
 FORMAT_VERSION = 1
@@ -21,18 +19,11 @@ class Scheme:
     activations: str
 
     def __post_init__(self) -> None:
-        for name, accepted in (("recipe", RECIPES), ("activations", ACTIVATIONS)):
-            if (value := getattr(self, name)) not in accepted:
-                raise ScaledMMError(
-                    f"{name} must be {one_of(map(repr, accepted))}, but got {value!r}"
-                )
+        check_choice("recipe", self.recipe, RECIPES)
+        check_choice("activations", self.activations, ACTIVATIONS)
 
     def __str__(self) -> str:
         return f"recipe={self.recipe!r}, activations={self.activations!r}"
-
-    @property
-    def scale_dtype(self) -> torch.dtype:
-        return Recipe(self.recipe).scale_dtype
 
     def to_record(self) -> torch.Tensor:
         """A tensor, since safetensors keeps nothing else of a `state_dict`."""
@@ -52,7 +43,3 @@ class Scheme:
                 if (scheme := cls(recipe, activations)).to_record().tolist() == codes:
                     return scheme
         raise ScaledMMError(f"{name} holds {codes}, which names no scheme of this release")
-
-
-def scale_shape(recipe: str, rows: int, k: int) -> tuple[int, ...]:
-    return quantization.scale_shape((rows, k), Recipe(recipe))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch.nn.functional import ScalingType
 
 from torch_fp8_ascend.scaling.describe import check_dimensions
@@ -14,7 +15,7 @@ from torch_fp8_ascend.scaling.errors import (
     check_dtype,
     one_of,
 )
-from torch_fp8_ascend.scaling.formats import FP8_DTYPES, WIDE_DTYPES
+from torch_fp8_ascend.scaling.formats import E8M0, FP8_DTYPES, WIDE_DTYPES
 from torch_fp8_ascend.scaling.layouts import Grid
 from torch_fp8_ascend.scaling.recipes import BY_LABEL, Recipe, Shape, is_single
 from torch_fp8_ascend.scaling.sizes import cdiv, require_shape, same_shape
@@ -59,6 +60,12 @@ def scale_shape(shape: Sequence[int], recipe: Recipe) -> Shape:
     if recipe is Recipe.BLOCK_1X128:
         return *shape[:-1], cdiv(shape[-1], 128)
     return *shape[:-2], cdiv(shape[-2], 128), cdiv(shape[-1], 128)
+
+
+def in_pairs(scales: torch.Tensor) -> torch.Tensor:
+    """MX scales of (rows, blocks) as `quantize` gives them: a zero fills a last odd pair."""
+    codes = scales.view(torch.uint8)
+    return F.pad(codes, (0, codes.shape[1] % 2)).unflatten(1, (-1, 2)).view(E8M0)
 
 
 def read_dequantize(data: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> Recipe:

@@ -21,6 +21,8 @@ from torch_fp8_ascend.integrations.vllm.report import Report
 from torch_fp8_ascend.integrations.vllm.warmup import batch_sizes_to_warm_up, most_tokens
 from torch_fp8_ascend.ops.experts import fused_experts
 from torch_fp8_ascend.ops.quantize import quantize
+from torch_fp8_ascend.scaling.quantization import scale_shape
+from torch_fp8_ascend.scaling.recipes import Recipe
 
 _WEIGHTS = "w13", "w2"
 
@@ -92,7 +94,7 @@ class Experts(AscendFusedMoEMethod):
             spread = None if self.held == stored else stored_rows
             add(
                 f"{key}_{stored.scale_name}",
-                formats.unloaded(num_experts, *self.held.scale_shape(*shape)),
+                formats.unloaded(num_experts, *scale_shape(shape, Recipe(self.held.recipe))),
                 weight_loader=formats.scale_loader(name, stock, stored, spread),
                 quant_method="block" if stored.has_blocks else "channel",
             )

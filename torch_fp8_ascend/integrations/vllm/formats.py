@@ -8,8 +8,6 @@ from typing import Any
 import torch
 from vllm.model_executor.utils import replace_parameter
 
-from torch_fp8_ascend.scaling.sizes import cdiv
-
 FP8 = torch.float8_e4m3fn
 BLOCK = 128
 
@@ -21,10 +19,6 @@ class Format:
     recipe: str
     activations: str  # as the checkpoint declares them
     scale_name: str = "weight_scale"
-
-    def scale_shape(self, rows: int, k: int) -> tuple[int, int]:
-        down = {"tensorwise": 1, "128x128": cdiv(rows, BLOCK)}.get(self.recipe, rows)
-        return down, cdiv(k, BLOCK) if self.has_blocks else 1
 
     @property
     def has_blocks(self) -> bool:

@@ -24,6 +24,8 @@ from torch_fp8_ascend.integrations.vllm.warmup import batch_sizes_to_warm_up, mo
 from torch_fp8_ascend.ops.library import define
 from torch_fp8_ascend.ops.linear import linear
 from torch_fp8_ascend.ops.quantize import dequantize, quantize
+from torch_fp8_ascend.scaling.quantization import scale_shape
+from torch_fp8_ascend.scaling.recipes import Recipe
 
 _MATRIX = {"output_dim": 0, "input_dim": 1}
 
@@ -103,7 +105,8 @@ class Linear(AscendLinearMethod):
         if held.recipe == "128x128":
             layer.weight_block_size = [BLOCK, BLOCK]
         loader = formats.scale_loader(name, stock, stored, None if held == stored else output_size)
-        add(held.scale_name, kind, formats.unloaded(*held.scale_shape(rows, k)), loader, **axes)
+        scale = formats.unloaded(*scale_shape(weight.shape, Recipe(held.recipe)))
+        add(held.scale_name, kind, scale, loader, **axes)
         if stored.activations == "static":
             add("input_scale", PerTensorScaleParameter, formats.unloaded(len(parts)), stock)
 

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
-import torch.nn.functional as F
 
 from torch_fp8_ascend.nn.checkpoint.files import CheckpointError
 from torch_fp8_ascend.nn.checkpoint.weights import Fp8Weight
@@ -133,7 +132,7 @@ class Assembly:
         if recipe.span:
             scale = scale.flatten(1)[:, self.columns[:: recipe.span] // recipe.span]
         if recipe is Recipe.BLOCK_1X32:
-            scale = F.pad(scale, (0, scale.shape[1] % 2), value=127).unflatten(1, (-1, 2))
+            scale = quantization.in_pairs(scale).view(torch.uint8)
         return data[:, self.columns], scale
 
 

@@ -6,14 +6,14 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 
 from torch_fp8_ascend.nn.checkpoint.declared import COMFY_SETTINGS, WEIGHT_SCALES
 from torch_fp8_ascend.nn.checkpoint.files import FLOAT_CODES, FP8_CODES, CheckpointError, Entry
 from torch_fp8_ascend.nn.checkpoint.publishers import Declared
-from torch_fp8_ascend.nn.scheme import FORMAT_KEY, Scheme, scale_shape
+from torch_fp8_ascend.nn.scheme import FORMAT_KEY, Scheme
 from torch_fp8_ascend.reference.quantize import dequantize
 from torch_fp8_ascend.scaling.errors import one_of
+from torch_fp8_ascend.scaling.quantization import in_pairs, scale_shape
 from torch_fp8_ascend.scaling.recipes import Recipe
 from torch_fp8_ascend.scaling.sizes import cdiv
 
@@ -51,7 +51,7 @@ class Fp8Weight:
     def read(self) -> tuple[torch.Tensor, torch.Tensor]:
         """The matrix and its scale, as `quantize` gives them."""
         data = self.data.read().reshape(_as_matrix(self.data.shape))
-        shape = scale_shape(self.scheme.recipe, *data.shape)
+        shape = scale_shape(data.shape, Recipe(self.scheme.recipe))
         if self.scale is None:
             if data.numel() and _largest_code(data) >= _LARGEST_CODES[self.data.dtype]:
                 warnings.warn(
@@ -64,10 +64,7 @@ class Fp8Weight:
         is_mx = self.scheme.recipe == "1x32"
         scale = scale.view(torch.uint8).flatten(1) if is_mx else scale.float().reshape(-1, shape[1])
         scale = scale.repeat_interleave(self.block_rows, 0)[: shape[0]]
-        if is_mx:
-            padded = F.pad(scale, (0, 2 * shape[1] - scale.shape[1]), value=127)
-            return data, padded.reshape(shape).view(torch.float8_e8m0fnu)
-        return data, scale.expand(shape).contiguous()
+        return data, in_pairs(scale) if is_mx else scale.expand(shape).contiguous()
 
     def read_input_scale(self) -> torch.Tensor | None:
         if self.input_scale is None:
