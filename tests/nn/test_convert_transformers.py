@@ -1,5 +1,6 @@
 """`convert` on transformers' models. tests/nn/architectures.py checks every architecture."""
 
+import contextlib
 import copy
 import weakref
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+from safetensors.torch import save_file
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -137,6 +139,34 @@ def test_a_mixture_saved_with_wide_experts_loads_into_a_converted_one():
     model = converted(tiny("qwen3_moe"))[0]
     model.load_state_dict(saved)
     assert snapshot(model) == snapshot(converted(wide)[0])
+
+
+def test_transposed_experts_still_take_wide_ones_after_load_checkpoint(tmp_path):
+    wide = nn.Sequential(wide_experts(transposed=True))
+    model = fp8.nn.convert(nn.Sequential(wide_experts(transposed=True)))
+    save_file(model.state_dict(), tmp_path / "model.safetensors")
+    fp8.nn.load_checkpoint(model, tmp_path).load_state_dict(wide.state_dict())
+    assert snapshot(model) == snapshot(fp8.nn.convert(wide))
+
+
+@pytest.mark.parametrize("is_fp8", [False, True])
+def test_a_square_conv1d_is_never_loaded_the_wrong_way_round(tmp_path, is_fp8):
+    weight = torch.randn(24, 24).to(E4M3)
+    state = {"weight": weight.float(), "bias": torch.zeros(24)}
+    if is_fp8:
+        state |= {"weight": weight, "weight_scale": torch.ones(1)}
+    save_file(state, tmp_path / "model.safetensors")
+    layer = fp8.nn.convert(Conv1D(24, 24), "tensorwise")
+    before = snapshot(layer)
+    with pytest.raises(ValueError, match="weight is stored as a Conv1D holds it"):
+        fp8.nn.load_checkpoint(layer, tmp_path)
+    if is_fp8:
+        with pytest.raises(RuntimeError, match="as a Conv1D holds it"):
+            layer.load_state_dict(state)
+    assert snapshot(layer) == before
+    with pytest.warns(UserWarning, match="expanded") if is_fp8 else contextlib.nullcontext():
+        unconverted = fp8.nn.load_checkpoint(Conv1D(24, 24), tmp_path)
+    assert torch.equal(unconverted(torch.eye(24)), weight.float())
 
 
 def test_a_mixture_on_the_meta_device_stays_there():

@@ -87,6 +87,20 @@ def test_an_odd_number_of_mx_scales_is_padded_as_quantize_pads_it(tmp_path):
     assert snapshot(blank) == snapshot(rebuilt) == snapshot(saved)
 
 
+def test_a_weight_that_the_callers_hook_renames_is_checked_like_any_other():
+    def rename(module, state, prefix, *_):
+        state["weight"] = state.pop("kernel")
+
+    saved, layer = fp8_layer(), fp8_layer()
+    layer.register_load_state_dict_pre_hook(rename)
+    state = saved.state_dict()
+    state["kernel"] = state.pop("weight")
+    layer.load_state_dict(state)
+    with pytest.raises(RuntimeError, match=r"weight must be torch.float8_e4m3fn"):
+        layer.load_state_dict(state | {"kernel": uneven(N, K)})
+    assert snapshot(layer) == snapshot(saved)
+
+
 def test_missing_and_unexpected_keys_are_reported():
     state = fp8_layer().state_dict() | {"extra": torch.ones(1)}
     del state["weight_scale"], state["fp8_format"]

@@ -11,9 +11,8 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 
 from torch_fp8_ascend import patches
 from torch_fp8_ascend.nn import Experts, Linear
+from torch_fp8_ascend.nn.stacked_experts import STACKS
 from torch_fp8_ascend.patches import Hook
-
-_STACKS = "gate_up_proj", "down_proj"  # the wide parameters of transformers' experts
 
 
 class LoraLinear(lora.Linear):
@@ -87,7 +86,7 @@ def _fp8_parameters(config: Any, model: torch.nn.Module) -> set[str]:
         f".{name}.{parameter}"
         for name, module in model.named_modules()
         if isinstance(module, Linear | Experts)
-        for parameter in (_STACKS if isinstance(module, Experts) else ["weight"])
+        for parameter in (STACKS.values() if isinstance(module, Experts) else ["weight"])
     ]
     targets = getattr(config, "target_parameters", None) or ()
     return {target for target in targets if any(x.endswith(f".{target}") for x in gone)}
@@ -103,7 +102,7 @@ def _as_if_wide(model: torch.nn.Module) -> Iterator[None]:
                 if isinstance(child, Linear):
                     stand_in = torch.nn.Linear(child.in_features, child.out_features)
                 elif isinstance(child, Experts):
-                    stand_in = torch.nn.ParameterDict({x: torch.empty(0) for x in _STACKS})
+                    stand_in = torch.nn.ParameterDict({x: torch.empty(0) for x in STACKS.values()})
                 else:
                     continue
                 undo.enter_context(patches.replaced(parent, name, stand_in))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from torch_fp8_ascend.nn import stacked_experts
-from torch_fp8_ascend.nn.module import E4M3
+from torch_fp8_ascend.nn.quantizing import E4M3
 from torch_fp8_ascend.reference.quantize import scale_for
 from torch_fp8_ascend.scaling.errors import ScaledMMError
 

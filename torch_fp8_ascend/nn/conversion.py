@@ -10,7 +10,7 @@ from torch.nn.functional import ScalingType
 from torch_fp8_ascend.nn import calibration, migration, surgery
 from torch_fp8_ascend.nn.checkpoint import saving
 from torch_fp8_ascend.nn.choosing import READ, Filter, choose
-from torch_fp8_ascend.nn.module import quantize_weight
+from torch_fp8_ascend.nn.quantizing import quantize_weight
 from torch_fp8_ascend.nn.scheme import Scheme
 from torch_fp8_ascend.nn.stacked_experts import StackedExperts
 from torch_fp8_ascend.scaling.errors import ScaledMMError
@@ -54,7 +54,8 @@ def convert(
             old: Any = model.get_submodule(names[0])
             tensors = data, scale, input_scales[names[0]][0], old.bias
             layer = surgery.fp8_layer(scheme, *tensors)
-            migration.accept_wide_state(layer, replaced=old)
+            if type(old) is not torch.nn.Linear:  # earlier files hold a Conv1D or FalconLinear wide
+                layer._wide_keys = {"weight": "weight"}
             surgery.replace(model, names, layer)
     for names in tqdm(choice.experts, desc="Quantising experts", unit="layer", delay=1):
         old = model.get_submodule(names[0])

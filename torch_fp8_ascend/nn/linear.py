@@ -1,14 +1,10 @@
 """A linear layer with frozen FP8 weights."""
 
-from typing import Any
-
 import torch
 from torch.nn.functional import ScalingType
 
 from torch_fp8_ascend.nn.module import Device, Fp8Module
-from torch_fp8_ascend.nn.scheme import FORMAT_KEY
 from torch_fp8_ascend.ops.linear import linear
-from torch_fp8_ascend.scaling.quantization import in_pairs
 
 
 class Linear(Fp8Module):
@@ -58,17 +54,3 @@ class Linear(Fp8Module):
             activations=self.activations,
             input_scale=self.input_scale,
         )
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        """`save_pretrained` writes no record, and scales as the standard formats have them."""
-        names = (prefix + name for name in ("weight_scale", "weight_scale_inv"))
-        key = next((key for key in names if key in state_dict), None)
-        if key and prefix + FORMAT_KEY not in state_dict:
-            scale = state_dict.pop(key)
-            if scale.dtype == torch.uint8 and scale.dim() == 2:  # MX codes, not yet in pairs
-                scale = in_pairs(scale)
-            state_dict[prefix + "weight_scale"] = scale.view(1, 1) if scale.numel() == 1 else scale
-            if (static := state_dict.get(prefix + "input_scale")) is not None:
-                state_dict[prefix + "input_scale"] = static.view(-1, 1)
-            state_dict[prefix + FORMAT_KEY] = self._scheme().to_record()
-        super()._load_from_state_dict(state_dict, prefix, *args)

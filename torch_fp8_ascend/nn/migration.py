@@ -1,33 +1,71 @@
-"""`load_state_dict` of a model that was converted with another choice of layers.
+"""Rewrites a state dict that holds a layer in another form than the model has it.
 
-A file of version 1 may hold a layer whose weight the model reads in FP8, and a Conv1D wide.
+A file of version 1 may hold a layer whose weight the model reads in FP8, and a Conv1D or experts
+wide. `save_pretrained` writes no record, and scales as the standard formats have them.
 """
 
-import functools
 from typing import Any
 
 import torch
 
-from torch_fp8_ascend.nn.linear import Linear
-from torch_fp8_ascend.nn.module import quantize_weight
+from torch_fp8_ascend.nn.quantizing import quantize_weight
 from torch_fp8_ascend.nn.scheme import FORMAT_KEY, Scheme
 from torch_fp8_ascend.reference.quantize import dequantize
+from torch_fp8_ascend.scaling.errors import ScaledMMError
 from torch_fp8_ascend.scaling.formats import WIDE_DTYPES
+from torch_fp8_ascend.scaling.quantization import in_pairs
 from torch_fp8_ascend.scaling.recipes import Recipe
 
 State = dict[str, Any]
+_STANDARD_SCALES = "weight_scale", "weight_scale_inv"
+
+
+def to_own_format(module: Any, state: State, prefix: str) -> None:
+    """For an FP8 module. What it does not know is left for the module to refuse."""
+    key = next((prefix + x for x in _STANDARD_SCALES if prefix + x in state), None)
+    if key and prefix + FORMAT_KEY not in state:
+        _reshape_scales(module, state, prefix, key)
+    elif _holds_wide(module, state, prefix):
+        _quantize(module, state, prefix)
+    else:
+        return
+    state[prefix + FORMAT_KEY] = module._scheme().to_record()
 
 
 def accept_fp8_state(layer: torch.nn.Module) -> None:
-    """Lets a layer that stays wide load a saved `Linear`."""
+    """Lets a layer that stays wide load a saved `Linear`. Its class is not ours, so by a hook."""
     layer.register_load_state_dict_pre_hook(_widen)
 
 
-def accept_wide_state(layer: Linear, replaced: torch.nn.Module) -> None:
-    """Lets a `Linear` load the saved Conv1D or FalconLinear whose place it took."""
-    if type(replaced) is not torch.nn.Linear:
-        is_transposed = not isinstance(replaced, torch.nn.Linear)
-        layer._migrate = functools.partial(_quantize, is_transposed)
+def _reshape_scales(module: Any, state: State, prefix: str, key: str) -> None:
+    if module._was_transposed:
+        raise ScaledMMError(
+            f"{prefix}weight has no {FORMAT_KEY}, so it is (K, N) as a Conv1D holds it, but the "
+            f"converted layer's is (N, K); fp8.nn.load_checkpoint opens it in the unconverted model"
+        )
+    scale = state.pop(key)
+    if scale.dtype == torch.uint8 and scale.dim() == 2:  # MX codes
+        scale = in_pairs(scale)
+    state[prefix + "weight_scale"] = scale.view(1, 1) if scale.numel() == 1 else scale
+    if (static := state.get(prefix + "input_scale")) is not None:
+        state[prefix + "input_scale"] = static.view(-1, 1)
+
+
+def _holds_wide(module: Any, state: State, prefix: str) -> bool:
+    """Beside a record, floats under the module's own key may be FP8 codes that were cast."""
+    recorded = module._stored() if prefix + FORMAT_KEY in state else {}
+    found = [None if x in recorded else state.get(prefix + x) for x in module._wide_keys.values()]
+    return bool(found) and all(x is not None and x.dtype in WIDE_DTYPES for x in found)
+
+
+def _quantize(module: Any, state: State, prefix: str) -> None:
+    """A wide file has no static input scales, so the module keeps its own."""
+    own = {name: x for name, x in module._stored().items() if not x.is_meta}
+    for name, key in module._wide_keys.items():
+        weight = state.pop(prefix + key).detach()
+        weight = weight.mT if module._was_transposed else weight
+        own[name], own[f"{name}_scale"] = quantize_weight(weight, module.recipe)
+    state.update({prefix + name: x for name, x in own.items()})
 
 
 def _widen(layer: Any, state: State, prefix: str, *_: Any) -> None:
@@ -38,13 +76,3 @@ def _widen(layer: Any, state: State, prefix: str, *_: Any) -> None:
         state[prefix + "weight"] = dequantize(data, scale, Recipe(saved.recipe)).to(
             layer.weight.dtype
         )
-
-
-def _quantize(is_transposed: bool, layer: Linear, state: State, prefix: str) -> None:
-    weight = state.get(prefix + "weight")
-    if weight is not None and weight.dtype in WIDE_DTYPES and prefix + FORMAT_KEY not in state:
-        weight = weight.detach().t() if is_transposed else weight.detach()
-        own = {name: x for name, x in layer._stored().items() if not x.is_meta}
-        own["weight"], own["weight_scale"] = quantize_weight(weight, layer.recipe)
-        own[FORMAT_KEY] = layer._scheme().to_record()
-        state.update({prefix + name: x for name, x in own.items()})

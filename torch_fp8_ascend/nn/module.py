@@ -1,21 +1,20 @@
 """What every module with frozen FP8 weights shares: how they move, and how they are saved."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch.nn.functional import ScalingType
 
 from torch_fp8_ascend import backends
+from torch_fp8_ascend.nn import migration
+from torch_fp8_ascend.nn.quantizing import E4M3
 from torch_fp8_ascend.nn.scheme import FORMAT_KEY, Scheme
-from torch_fp8_ascend.ops.quantize import quantize
-from torch_fp8_ascend.reference import quantize as reference
 from torch_fp8_ascend.scaling.errors import ScaledMMError
 from torch_fp8_ascend.scaling.formats import FP8_DTYPES
 from torch_fp8_ascend.scaling.quantization import recipe_name, scale_shape
 from torch_fp8_ascend.scaling.recipes import Recipe
 
-E4M3 = torch.float8_e4m3fn
 Device = torch.device | str | None
 
 
@@ -25,8 +24,8 @@ class Fp8Module(torch.nn.Module):
     They are no parameters, since libraries take a model's first parameter's dtype for its inputs'.
     """
 
-    # Rewrites a state dict before it is checked. The stock pre-hooks run after that.
-    _migrate: Callable[[Any, dict[str, Any], str], None] | None = None
+    _wide_keys: Mapping[str, str] = {}  # for each weight that may be loaded wide, its key then
+    _was_transposed = False  # the module that it replaced held its weights as (K, N)
 
     def __init__(self, recipe: str | ScalingType, activations: str) -> None:
         super().__init__()
@@ -97,19 +96,24 @@ class Fp8Module(torch.nn.Module):
         error_msgs: list[str],
     ) -> None:
         """Copies bytes. The stock method would cast a bf16 weight to FP8 with no scale."""
-        if self._migrate:
-            self._migrate(self, state_dict, prefix)
         stored = self._stored()
-        given = {name: state_dict.pop(prefix + name, None) for name in (*stored, FORMAT_KEY)}
-        try:
+        given: dict[str, Any] = {}
+        absent: list[str] = []
+
+        def take(*_: Any) -> None:
+            migration.to_own_format(self, state_dict, prefix)
+            given.update({x: state_dict.pop(prefix + x, None) for x in (*stored, FORMAT_KEY)})
             self._check_saved(prefix, given)
+
+        try:
+            # As the last hook, it also takes a weight that one of the caller's hooks puts in.
+            with self.register_load_state_dict_pre_hook(take):
+                super()._load_from_state_dict(
+                    state_dict, prefix, local_metadata, strict, absent, unexpected_keys, error_msgs
+                )
         except ScaledMMError as error:
             error_msgs.append(str(error))
             return
-        absent: list[str] = []
-        super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, strict, absent, unexpected_keys, error_msgs
-        )
         loaded = {prefix + name for name, tensor in given.items() if tensor is not None}
         missing_keys.extend(key for key in (*absent, prefix + FORMAT_KEY) if key not in loaded)
         for name, own in stored.items():
@@ -137,23 +141,6 @@ class Fp8Module(torch.nn.Module):
                     f"{prefix}{name} must be {own.dtype} of shape {tuple(own.shape)}, but got "
                     f"{tensor.dtype} of shape {tuple(tensor.shape)}; {hint}"
                 )
-
-
-def quantize_weight(weight: torch.Tensor, recipe: str) -> tuple[torch.Tensor, torch.Tensor]:
-    """A matrix or a stack in row-major e4m3, and its scales, with the same bits on every device."""
-    if not (weight.is_cpu or weight.is_meta):
-        return quantize(weight, recipe, E4M3)
-    if weight.dim() == 2 or weight.is_meta:
-        return reference.quantize(weight.contiguous(), Recipe(recipe), E4M3, native=True)
-    # Matrix by matrix: one fp32 copy of a DeepSeek-V3 layer's experts would take 30 GB.
-    if recipe == "tensorwise":
-        scale = reference.scale_for(torch.stack(weight.aminmax()).abs().amax().float(), E4M3)
-        data = [reference.cast(matrix, scale, E4M3, native=True) for matrix in weight]
-        return torch.stack(data).contiguous(), scale.reshape(
-            scale_shape(weight.shape, Recipe(recipe))
-        )
-    matrices, scales = zip(*(quantize_weight(matrix, recipe) for matrix in weight), strict=True)
-    return torch.stack(matrices), torch.stack(scales)
 
 
 def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:

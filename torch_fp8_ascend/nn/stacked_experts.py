@@ -6,31 +6,26 @@ import torch
 import torch.nn.functional as F
 
 from torch_fp8_ascend.nn.experts import Experts
-from torch_fp8_ascend.nn.module import Device, quantize_weight
-from torch_fp8_ascend.nn.scheme import FORMAT_KEY, Scheme
-from torch_fp8_ascend.scaling.formats import WIDE_DTYPES
+from torch_fp8_ascend.nn.module import Device
+from torch_fp8_ascend.nn.quantizing import quantize_weight
+from torch_fp8_ascend.nn.scheme import Scheme
+from torch_fp8_ascend.reference.experts import ACT_FNS
 
-_ACT_FNS: dict[str, Any] = {
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
-    "relu": F.relu,
-}
+# Our names for the stacks of a mixture, and transformers'.
+STACKS = {"w13": "gate_up_proj", "w2": "down_proj"}
 
 
 class StackedExperts(Experts):
     """`Experts` with transformers' order of arguments."""
 
-    is_transposed = False  # how the model's own class holds its wide weights
+    _wide_keys = STACKS
 
     @classmethod
     def like(cls, module: Any, scheme: Scheme, device: Device = "meta") -> "StackedExperts":
         """An empty stand-in for experts against which `obstacle` has nothing."""
         count, hidden, intermediate = weights(module)[1].shape
         options = {"recipe": scheme.recipe, "activations": scheme.activations}
-        new = cls(count, hidden, intermediate, device, act_fn=_act_fn(module) or "", **options)
-        new.is_transposed = module.is_transposed
-        return new
+        return cls(count, hidden, intermediate, device, act_fn=_act_fn(module) or "", **options)
 
     @classmethod
     def of(
@@ -52,19 +47,6 @@ class StackedExperts(Experts):
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
         return super().forward(hidden_states, top_k_weights, top_k_index)
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        """A converted model whose experts were saved wide still loads: they are quantised now."""
-        wide = {"w13": prefix + "gate_up_proj", "w2": prefix + "down_proj"}
-        if all(key in state_dict and state_dict[key].dtype in WIDE_DTYPES for key in wide.values()):
-            state = {name: x for name, x in self._stored().items() if not x.is_meta}
-            for name, key in wide.items():
-                weight = state_dict.pop(key).detach()
-                weight = weight.mT if self.is_transposed else weight
-                state[name], state[f"{name}_scale"] = quantize_weight(weight, self.recipe)
-            state[FORMAT_KEY] = self._scheme().to_record()
-            state_dict.update({prefix + name: x for name, x in state.items()})
-        super()._load_from_state_dict(state_dict, prefix, *args)
 
 
 def is_stacked(module: torch.nn.Module) -> bool:
@@ -101,7 +83,7 @@ def obstacle(module: Any) -> str | None:
         return "the experts have no gate"
     if module.has_bias:
         return "the experts have biases"
-    if module.state_dict().keys() != {"gate_up_proj", "down_proj"} or getattr(
+    if module.state_dict().keys() != {*STACKS.values()} or getattr(
         module, "has_post_expert_norm", False
     ):
         return "the experts hold more than their two projections"
@@ -116,5 +98,5 @@ def _act_fn(module: Any) -> str | None:
     values = torch.cat([-sizes, sizes])
     gate, up = torch.meshgrid(values, values, indexing="ij")
     got = module._apply_gate(torch.cat([gate, up], -1)) / up
-    fits = (name for name, act in _ACT_FNS.items() if torch.allclose(got, act(gate), atol=2e-5))
+    fits = (x for x, (act, _) in ACT_FNS.items() if torch.allclose(got, act(gate), atol=2e-5))
     return next(fits, None)

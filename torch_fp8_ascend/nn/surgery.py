@@ -5,15 +5,11 @@ from collections.abc import Iterator
 import torch
 
 from torch_fp8_ascend.nn.linear import Linear
+from torch_fp8_ascend.nn.module import Fp8Module
 from torch_fp8_ascend.nn.scheme import Scheme
 
 # A model reaches a module by one name or by several.
 Names = list[str]
-
-
-def is_plain_linear(module: torch.nn.Module) -> bool:
-    """A subclass may compute something else, or have its weight read by its parent."""
-    return type(module) is torch.nn.Linear and type(module.weight) is torch.nn.Parameter
 
 
 def linear_weight(module: torch.nn.Module) -> torch.Tensor | None:
@@ -25,6 +21,13 @@ def linear_weight(module: torch.nn.Module) -> torch.Tensor | None:
     if name == "Conv1D":
         return weight.detach().t()
     return weight.detach() if kind is torch.nn.Linear or name == "FalconLinear" else None
+
+
+def is_transposed(module: torch.nn.Module) -> bool:
+    """Whether the model's own class for this module holds its weights as (K, N)."""
+    if isinstance(module, Fp8Module):
+        return module._was_transposed
+    return type(module).__name__ == "Conv1D" or getattr(module, "is_transposed", False)
 
 
 def modules_with_names(model: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, Names]]:
@@ -52,6 +55,8 @@ def fp8_layer(
 def replace(model: torch.nn.Module, names: Names, layer: torch.nn.Module) -> None:
     old = model.get_submodule(names[0])
     layer.training = old.training
+    if isinstance(layer, Fp8Module):
+        layer._was_transposed = is_transposed(old)
     vars(layer).update(
         {name: hooks for name, hooks in vars(old).items() if name.startswith("_forward_")}
     )

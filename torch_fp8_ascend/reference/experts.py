@@ -15,7 +15,7 @@ from torch_fp8_ascend.scaling.recipes import Recipe
 _E4M3 = torch.float8_e4m3fn
 _ATEN = torch.ops.aten
 # Each function, and its gradient from that of its result and from its argument.
-_ACT_FN: dict[str, tuple[Callable[..., torch.Tensor], ...]] = {
+ACT_FNS: dict[str, tuple[Callable[..., torch.Tensor], ...]] = {
     "silu": (F.silu, _ATEN.silu_backward),
     "gelu": (F.gelu, _ATEN.gelu_backward),
     "gelu_tanh": tuple(partial(x, approximate="tanh") for x in (F.gelu, _ATEN.gelu_backward)),
@@ -58,7 +58,7 @@ def gradients(
     """Of x and of `topk_weights`. Rounding to FP8 counts as exact."""
     of_pairs = x.new_zeros(mixture.pairs, mixture.hidden)
     of_weights = topk_weights.new_zeros(mixture.pairs)
-    act_fn, act_fn_backward = _ACT_FN[mixture.act_fn]
+    act_fn, act_fn_backward = ACT_FNS[mixture.act_fn]
     for expert, chosen in _routed(mixture, topk_ids):
         tokens = chosen // mixture.top_k
         run, own = _mlp(mixture, x[tokens], first, second, expert), grad[tokens].float()
@@ -101,7 +101,7 @@ def _mlp(
         for weight, scale, _ in (first, second)
     )
     gate, up = _mm(_rounded(mixture, rows, first.input_scale), w13.t()).to(rows.dtype).chunk(2, 1)
-    gated = _ACT_FN[mixture.act_fn][0](gate) * up
+    gated = ACT_FNS[mixture.act_fn][0](gate) * up
     return _Run(w13, w2, gate, up, _mm(_rounded(mixture, gated, second.input_scale), w2.t()))
 
 

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from torch_fp8_ascend.nn.checkpoint.assembly import common_scheme
-from torch_fp8_ascend.nn.checkpoint.layers import STACKS, Layer
+from torch_fp8_ascend.nn.checkpoint.layers import Layer
+from torch_fp8_ascend.nn.stacked_experts import STACKS
 
 
 def show_weights(module: Any, layer: Layer) -> None:

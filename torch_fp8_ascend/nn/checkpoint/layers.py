@@ -13,9 +13,6 @@ from torch_fp8_ascend.nn.scheme import Scheme
 from torch_fp8_ascend.nn.stacked_experts import StackedExperts
 from torch_fp8_ascend.nn.surgery import Names
 
-# Our names for the stacks of a mixture, and transformers'.
-STACKS = {"w13": "gate_up_proj", "w2": "down_proj"}
-
 
 @dataclass
 class Layer:

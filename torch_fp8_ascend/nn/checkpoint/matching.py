@@ -12,11 +12,12 @@ from torch_fp8_ascend.nn import stacked_experts, surgery
 from torch_fp8_ascend.nn.checkpoint.assembly import Assembly, common_scheme
 from torch_fp8_ascend.nn.checkpoint.declared import WEIGHT_SCALES
 from torch_fp8_ascend.nn.checkpoint.files import Checkpoint, CheckpointError, Entry, some_of
-from torch_fp8_ascend.nn.checkpoint.layers import STACKS, Layer
+from torch_fp8_ascend.nn.checkpoint.layers import Layer
 from torch_fp8_ascend.nn.checkpoint.sources import Sources
 from torch_fp8_ascend.nn.experts import Experts
 from torch_fp8_ascend.nn.linear import Linear
 from torch_fp8_ascend.nn.module import Fp8Module
+from torch_fp8_ascend.nn.stacked_experts import STACKS
 from torch_fp8_ascend.nn.surgery import Names
 from torch_fp8_ascend.nn.weight_readers import read_layers
 
@@ -118,6 +119,7 @@ class _Matcher:
             return
         for place in places:
             key = next((key for key in place.keys if key in self.sources), stored[0])
+            self._check_orientation(place, key)
             if self._add_linear(place, key):
                 continue
             key = self._first_copy(key, stored)
@@ -125,12 +127,21 @@ class _Matcher:
                 self.plan.tensors[key] = self._wide(place, key), []
             self.plan.tensors[key][1].append(place)
 
+    def _check_orientation(self, place: Place, key: str) -> None:
+        """A square weight would pass the check of its shape the wrong way round."""
+        was_conv1d = place.is_fp8_weight and surgery.is_transposed(place.module)
+        if was_conv1d and not self.sources.has_record(key):
+            raise CheckpointError(
+                f"{key} is stored as a Conv1D holds it, but the model's layer is converted "
+                f"already: load the checkpoint into the unconverted model"
+            )
+
     def _stacks(self, module: Any, keys: list[str]) -> dict[str, Assembly] | None:
         is_ours = isinstance(module, Experts)
         held = (module.w13, module.w2) if is_ours else stacked_experts.weights(module)
         parts = {}
         for name, key, tensor in zip(STACKS, keys, held, strict=True):
-            transposed = not key.endswith(name) and getattr(module, "is_transposed", False)
+            transposed = not key.endswith(name) and surgery.is_transposed(module)
             check_shape(self.sources.header(key), (tensor.mT if transposed else tensor).shape)
             if (assembly := self.sources.assembly(key, transposed)) is None:
                 return None

@@ -7,11 +7,11 @@ import torch
 
 from torch_fp8_ascend.nn.checkpoint.assembly import Assembly, common_scheme, trace_rows
 from torch_fp8_ascend.nn.checkpoint.files import Entry, in_memory
-from torch_fp8_ascend.nn.checkpoint.layers import STACKS
 from torch_fp8_ascend.nn.checkpoint.publishers import Config, Declared
 from torch_fp8_ascend.nn.checkpoint.weights import Fp8Weight, companion_keys, describe_matrices
 from torch_fp8_ascend.nn.experts import Experts
 from torch_fp8_ascend.nn.scheme import FORMAT_KEY, Scheme
+from torch_fp8_ascend.nn.stacked_experts import STACKS
 from torch_fp8_ascend.scaling.recipes import Recipe
 
 Tensors = dict[str, torch.Tensor]
