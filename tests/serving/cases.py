@@ -46,6 +46,7 @@ class Case:
     serves: str = ""  # the end of the log line
     options: dict = field(default_factory=dict)
     variables: dict = field(default_factory=dict)
+    shapes: dict = field(default_factory=dict)  # of some parameters of the first layer
 
     def write(self, folder):
         checkpoints.write_16_bit(folder / "plain", self.config)
@@ -137,10 +138,14 @@ SERVED = {
     "950, compressed-tensors, DeepSeek-V3 in graphs": Case(
         NEW_CHIP,
         deepseek_v3(),
-        compressed_tensors_config({"Linear": ("channel", "dynamic")}),
-        {"_proj": ("channel", "dynamic")},
-        "5 linear (rowwise, dynamic), 1 expert (rowwise, dynamic)",
+        compressed_tensors_config(
+            {"re:.*o_proj": ("tensor", "dynamic"), "Linear": ("channel", "dynamic")}
+        ),
+        {"o_proj": ("tensor", "dynamic"), "_proj": ("channel", "dynamic")},
+        "4 linear (rowwise, dynamic), 1 linear (tensorwise, dynamic), 1 expert (rowwise, dynamic)",
         GRAPHS,
+        # Its inputs are declared by token, and one scale would give all tokens one too.
+        shapes={"self_attn.o_proj.weight_scale": [128, 1]},
     ),
     "950, a 16-bit mixture into blocks": Case(
         NEW_CHIP,

@@ -28,13 +28,14 @@ SLOW_TO_IMPORT = (
 
 
 def observe(model):
-    """In each worker: the weights' types, and what was launched since the last call."""
+    """In each worker: the weights' types and shapes, and what was launched since the last call."""
     from npu_double import graphs
 
     ours = [x for x in npu_double.launches if x.kernel.__module__.startswith("torch_fp8_ascend")]
     npu_double.launches.clear()
     return {
         "dtypes": {name: str(weight.dtype) for name, weight in model.named_parameters()},
+        "shapes": {name: list(weight.shape) for name, weight in model.named_parameters()},
         "graph_ops": len(graphs._tasks),
         "kernels": sorted(set(map(as_compiled, ours))),
     }

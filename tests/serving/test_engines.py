@@ -24,6 +24,7 @@ def test_log_probabilities(engines, tmp_path, name):
     for at_start, in_service in zip(result["at_start"], result["in_service"], strict=True):
         assert in_service["kernels"] and set(in_service["kernels"]) <= set(at_start["kernels"])
         assert bool(at_start["graph_ops"]) == ("compilation_config" in case.options)
+        assert {x: at_start["shapes"][f"model.layers.0.{x}"] for x in case.shapes} == case.shapes
         narrow = [x for x, dtype in at_start["dtypes"].items() if dtype == "torch.float8_e4m3fn"]
         counts = re.findall(r"(\d+) (linear|expert)", case.serves)
         assert len(narrow) == sum(int(n) * (2 if kind == "expert" else 1) for n, kind in counts)

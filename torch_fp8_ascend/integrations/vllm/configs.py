@@ -117,8 +117,10 @@ class CompressedTensorsConfig(_Config, AscendCompressedTensorsConfig):
         }.get(weights.strategy)
         if recipe is None:
             return None
-        if inputs is None or inputs.dynamic is True:
-            return Format(recipe, "weight_only" if inputs is None else "dynamic")
+        if inputs is None:
+            return Format(recipe, "weight_only")
+        if inputs.dynamic is True:
+            return Format(recipe, "dynamic", per_token=inputs.strategy != "tensor")
         stored = Format(recipe, "static")
         return stored if inputs.strategy == "tensor" and not stored.has_blocks else None
 

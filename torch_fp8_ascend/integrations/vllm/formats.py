@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ class Format:
     recipe: str
     activations: str  # as the checkpoint declares them
     scale_name: str = "weight_scale"
+    per_token: bool = False  # inputs get a scale for each token, which needs one for each row
 
     @property
     def has_blocks(self) -> bool:
@@ -26,10 +27,10 @@ class Format:
 
     def merged(self, parts: list[int]) -> "Format":
         """Where the parts of a weight cannot keep their scales as they are, each row gets one."""
-        if self.recipe == "tensorwise" and len(parts) > 1:
-            return Format("rowwise", self.activations, self.scale_name)
+        if self.recipe == "tensorwise" and (len(parts) > 1 or self.per_token):
+            return replace(self, recipe="rowwise")
         if self.recipe == "128x128" and any(rows % BLOCK for rows in parts[:-1]):
-            return Format("1x128", self.activations, self.scale_name)
+            return replace(self, recipe="1x128")
         return self
 
 
