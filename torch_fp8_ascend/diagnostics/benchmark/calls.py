@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_fp8_ascend.ops.quantize import quantize
+from torch_fp8_ascend.scaling.layers import input_recipe
 
 SIZE = 4096  # of N and K, and of M unless the call is a decode
 _BF16, _E4M3, _E5M2 = torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2
@@ -16,7 +17,7 @@ Bound = tuple[Callable[..., Any], tuple[Any, ...]]  # a function and its argumen
 
 
 def _dense(recipe: str, x: torch.Tensor, w: torch.Tensor, dtype: torch.dtype = _E4M3) -> Bound:
-    a, scale_a = quantize(x, "1x128" if recipe == "128x128" else recipe, dtype)
+    a, scale_a = quantize(x, input_recipe(recipe), dtype)
     b, scale_b = quantize(w, recipe)
     multiply = partial(torch._scaled_mm, out_dtype=_BF16, use_fast_accum=True)
     return multiply, (a, b.t(), scale_a, scale_b.transpose(0, 1))

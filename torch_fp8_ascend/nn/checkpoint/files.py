@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from torch_fp8_ascend.scaling.formats import as_bytes
+
 FP8_CODES = ("F8_E4M3", "F8_E5M2")
 FLOAT_CODES = ("F64", "F32", "F16", "BF16", *FP8_CODES)
 _CODES = {
@@ -75,8 +77,7 @@ class _OnDevice:
     tensor: torch.Tensor
 
     def __getitem__(self, index: Any) -> torch.Tensor:
-        raw = self.tensor.view(torch.uint8) if self.tensor.itemsize == 1 else self.tensor
-        return raw[index].cpu().view(self.tensor.dtype)
+        return as_bytes(self.tensor)[index].cpu().view(self.tensor.dtype)
 
 
 @dataclass(frozen=True)

@@ -177,8 +177,9 @@ class _Matcher:
         if _scales_itself(place) or not place.tensor.is_floating_point():
             return self.sources.header(key)
         dtype = torch.bfloat16 if place.is_fp8_weight else place.tensor.dtype
-        entry = self.sources.wide(key, dtype, getattr(place.module, "is_transposed", False))
-        is_conv1d = type(place.module).__name__ == "Conv1D" and place.attribute == "weight"
+        is_transposed = surgery.is_transposed(place.module)
+        entry = self.sources.wide(key, dtype, is_transposed)
+        is_conv1d = is_transposed and place.attribute == "weight"
         return entry.transposed() if is_conv1d and self.sources.has_record(key) else entry
 
     def _first_copy(self, key: str, stored: list[str]) -> str:
