@@ -142,9 +142,10 @@ def run(model, inputs, generate=False):
 
 def converted(model, *args, **options):
     """A converted copy, and the text of each warning."""
+    model = copy.deepcopy(model)  # under torch_npu, a process's first copy may warn
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        model = fp8.nn.convert(copy.deepcopy(model), *args, **options)
+        model = fp8.nn.convert(model, *args, **options)
     return model, [str(warning.message) for warning in caught]
 
 
