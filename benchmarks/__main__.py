@@ -5,6 +5,7 @@ import importlib
 import os
 import re
 import sys
+import time
 from pathlib import Path
 
 from benchmarks import plot, results, timing, workers
@@ -55,7 +56,7 @@ def main() -> None:
         for name, found in workers.run(jobs, 1 if is_quiet else options.workers):
             results.append(path, found, name, *stamp)
             failed += [name] * (not found)
-            print(f"{name}: {len(found)} cases", flush=True)
+            print(f"{time.strftime('%X')} {name}: {len(found)} cases", flush=True)
     print(report(options.out), f"Saved in {options.out}", sep="\n")
     if failed:
         sys.exit(f"These jobs failed, and the same command tries them again: {', '.join(failed)}")

@@ -30,6 +30,7 @@ def test_a_template_whose_last_step_is_half_empty_compiles(monkeypatch, tmp_path
             lambda *x: torch._scaled_mm(*x, out_dtype=BF16), *block_call(1, (3, 64, 384), DEEPSEEK)
         )
     texts = {str(path): path.read_text() for path in tmp_path.rglob("*.py")}
-    kernels = [k for k, x in texts.items() if "deferred_block_loop" in x and "def call(" not in x]
+    kernels = [k for k, x in texts.items() if "def triton_tem" in x and "def call(" not in x]
+    assert "deferred_block_loop" in texts[kernels[0]]
     done = run(sys.executable, "-m", "tests.hopper.templates", *kernels, cwd=ROOT)
     assert done.returncode == 0 and int(done.stdout) <= 227 * 1024, done.stderr[-3000:]

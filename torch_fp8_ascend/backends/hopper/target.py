@@ -52,6 +52,8 @@ class Hopper(Target):
         tile, tail, rest = config.tile, config.tail, tile_count % config.max_programs
         splits = config.split_k if tile.split_to else 1
         time = tile.time(tile_count * splits, self.cores) / splits
+        if gemm.span and not gemm.groups:  # no split beats memory. The share breaks ties.
+            time = max(time, gemm.n / _BYTES) + 0.03 * time
         if splits > 1:  # each writes its partial result
             time += (splits - 1) * _LAUNCH / 4 / gemm.k
         if tail and tile_count > config.max_programs and rest <= config.tail_tiles:

@@ -100,7 +100,7 @@ _BLOCKS = (
     _split(16, 64, 256, (1.1, 1.8), 4, swap=True, tma_load=False, ahead=512),
     _split(16, 128, 128, (2.3, 3.3), 5, swap=True, tma_load=False, ahead=512),
     _split(32, 64, 256, (1.5, 2.7), 4, swap=True, tma_load=False),
-    _split(64, 64, 128, (1.8, 2.65), 6),
+    _split(64, 64, 128, (1.8, 3.0), 6),
     _deferred(64, 128, 128, (2.8, 4.5), 4),
     _tile(16, 64, 128, (2.4, 3.0), 5, swap=True),  # a tuning file may name it
 )
@@ -109,12 +109,12 @@ _HALVES = _tile(128, 128, 128, (5.9, 7.2), 3, loop="halves")
 _GATHERING_HALVES = replace(_HALVES, cost=(6.3, 7.9), loop="prefetching halves", tma_store=True)
 _TRANSPOSING_HALVES = TransposingTile(**vars(_HALVES))
 
-# For MX. These costs were measured with every core busy, so they include the wait for memory.
+# For MX. Only the first keeps up with memory.
 _mx = functools.partial(_tile, group_m=16, tma_load=False, split_to=2, codes_in_fours=True)
 _MX_DIAGONAL = (
-    _mx(4, 64, 256, (3.0, 5.9), 4, loop="diagonal", split_to=1),
+    _mx(4, 64, 256, (1.3, 2.4), 4, loop="diagonal", split_to=1),
     _mx(16, 64, 128, (4.2, 7.5), 4, loop="diagonal"),
-    _mx(16, 128, 128, (8.0, 13.6), 4, loop="diagonal"),
+    _mx(16, 128, 128, (8.0, 14.4), 4, loop="diagonal"),
     _mx(32, 64, 128, (6.5, 11.3), 4, loop="diagonal"),
 )
 _MX_FOLDING = (
