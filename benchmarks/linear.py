@@ -16,7 +16,8 @@ from benchmarks.shapes import EVERY_LAYER
 from benchmarks.workers import Job
 
 Tensor = torch.Tensor
-_AUTOTUNED = "Llama-3-8B"  # the search takes a minute for each case
+_AUTOTUNED = ("Llama-3-8B qkv", "Llama-3-8B down")  # the search takes a minute for each case
+_AFTER: dict[str, Function] = {"": lambda y: y, "ReLU": F.relu, "GELU": F.gelu}
 
 
 def linear(x: Tensor, weight: Tensor, weight_scale: Tensor, fast: bool) -> Tensor:
@@ -52,22 +53,21 @@ def compiled_race(function: Function, inputs: Sequence[Any], peers: Sequence[str
     return race
 
 
-def run(layer: str, m: int) -> Iterator[Result]:
-    """A large layer ends in a GELU, which our kernel can fuse and the vendor's cannot."""
-    (n, k), is_large = EVERY_LAYER[layer], m > 16
+def run(layer: str, m: int, after: str = "") -> Iterator[Result]:
+    """A large layer ends in an activation, which our kernel can fuse and the vendor's cannot."""
+    n, k = EVERY_LAYER[layer]
     weights = in_turn(rotated_weights(n, k), m)
     x, scale = torch.randn(m, k, device=weights[0].device).bfloat16(), weight_scale(weights[0])
-    after = F.gelu if is_large else lambda y: y
-    peers = ["stock"] + ["max-autotune"] * (layer.startswith(_AUTOTUNED) and not is_large)
-    race = compiled_race(lambda w: after(linear(x, w, scale, is_large)), weights, peers)
-    work = f"and GELU, rowwise, M = {m}, fast" if is_large else "layer, rowwise, M <= 16"
-    for peer in peers:
-        yield race.result(
-            f"compiled linear {work}", peer, layer, m, 0, x.nbytes + n * k + 2 * m * n
-        )
+    peers = ["stock"] + ["max-autotune"] * (layer in _AUTOTUNED and not after)
+    race = compiled_race(lambda w: _AFTER[after](linear(x, w, scale, bool(after))), weights, peers)
+    work = f"and {after}, rowwise, M = {m}, fast" if after else "layer, rowwise, M <= 16"
+    least = x.nbytes + n * k + 2 * m * n
+    yield from (race.result(f"compiled linear {work}", peer, layer, m, 0, least) for peer in peers)
 
 
 def jobs() -> dict[str, Job]:
-    cases = [*itertools.product(EVERY_LAYER, (1, 16))]
-    cases += [(layer, 4096) for layer in EVERY_LAYER if layer.endswith("up")]
-    return {f"{layer} {m}": functools.partial(run, layer, m) for layer, m in cases}
+    cases: list[Any] = [*itertools.product(EVERY_LAYER, (1, 16))]
+    cases += itertools.product(
+        [x for x in EVERY_LAYER if x.endswith("up")], [4096], ["ReLU", "GELU"]
+    )
+    return {" ".join(map(str, case)): functools.partial(run, *case) for case in cases}

@@ -17,6 +17,7 @@ from typing import IO, Any
 
 import torch
 
+import torch_fp8_ascend as fp8
 from benchmarks import timing
 from benchmarks.results import Result
 
@@ -82,6 +83,9 @@ def _start(path: str) -> None:
     from triton import JITFunction
 
     _lock = open(path)  # noqa: SIM115
+    fcntl.flock(_lock, fcntl.LOCK_SH)  # this takes seconds, so all the processes do it at once
+    _load_libraries()
+    fcntl.flock(_lock, fcntl.LOCK_UN)
     search, compile_kernel = Autotuner.benchmark_in_current_process, JITFunction._do_compile
 
     def search_alone(_: type, *args: Any, **kwargs: Any) -> Any:
@@ -102,6 +106,15 @@ def _start(path: str) -> None:
 
     Autotuner.benchmark_in_current_process = classmethod(search_alone)  # type: ignore[assignment]
     JITFunction._do_compile = compile_meanwhile
+
+
+def _load_libraries() -> None:
+    x = torch.randn(128, 128, device=timing.accelerator()).bfloat16()
+    data, scale = fp8.quantize(x @ x, "rowwise")
+    for part in scale, scale[:1]:
+        torch._scaled_mm(data, data.t(), part, part.t(), out_dtype=x.dtype)
+    torch.testing.assert_close(torch.compile(torch.neg)(x), -x)
+    torch.compiler.reset()
 
 
 def _acquire() -> None:

@@ -41,6 +41,7 @@ def test_any_routing_whoever_sorts_the_ids(monkeypatch, routing, is_sorted):
         ("rowwise", "dynamic", 5),
         ("tensorwise", "static", 70),
         ("1x32", "dynamic", 5),
+        ("1x32", "static", 5),
         ("1x32", "weight_only", 5),
     ],
 )
@@ -56,9 +57,11 @@ def test_aligned_weights_take_hoppers_own_loops(monkeypatch, recipe, activations
     assert kernels[:2] + kernels[-2:] == FOUR
 
 
-@pytest.mark.parametrize(("launch_cost", "count"), [(0, 5), (math.inf, 4)])
-def test_one_token_casts_apart_where_a_launch_costs_less_than_idle_cores(
-    monkeypatch, launch_cost, count
+@pytest.mark.parametrize("activations", ["dynamic", "static", "weight_only"])
+@pytest.mark.parametrize("launch_cost", [-math.inf, math.inf])
+def test_a_decode_activates_apart_where_a_launch_costs_less_than_idle_cores(
+    monkeypatch, activations, launch_cost
 ):
-    mixture = replace(SMALL, tokens=1, top_k=1)
-    assert len(kernels_of(monkeypatch, mixture, launch_cost=launch_cost)) == count
+    mixture = replace(SMALL, tokens=2, intermediate=144, activations=activations)
+    kernels = kernels_of(monkeypatch, mixture, launch_cost=launch_cost)
+    assert kernels == FOUR[:2] + ["activate_kernel"] * (launch_cost < 0) + FOUR[2:]

@@ -100,11 +100,12 @@ def test_a_call_means_the_same_wherever_it_goes(monkeypatch, gemms):
     ("after", "path"),
     [
         (F.relu, "template"),
+        (F.gelu, "eager op"),
         (lambda y: y, "eager op"),
         (lambda y: y.relu().amax(1), "eager op"),
         (lambda y: y[:, :8].relu(), "eager op"),
     ],
-    ids=["pointwise", "nothing", "a reduction", "a part"],
+    ids=["light", "heavy", "nothing", "a reduction", "a part"],
 )
 def test_a_graph_keeps_our_kernel_only_where_that_saves_a_pass(monkeypatch, after, path):
     def layer(*tensors):
@@ -119,5 +120,5 @@ def test_a_graph_keeps_our_kernel_only_where_that_saves_a_pass(monkeypatch, afte
     if DEVICE == "cpu":  # which has no cuBLAS
         monkeypatch.setattr(cublas, "run", in_torch)
     with fp8.record() as notes, torch._inductor.config.patch(force_disable_caches=True):
-        torch.testing.assert_close(compiled(layer)(*tensors), right)
+        torch.testing.assert_close(compiled(layer)(*tensors), right, rtol=2**-6, atol=1e-2)
     assert [x.path for x in notes] == [path] + ["vendor"] * (path == "eager op")

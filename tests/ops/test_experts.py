@@ -27,7 +27,7 @@ FOUR = ["dispatch_kernel", "experts_mm_kernel", "experts_mm_kernel", "combine_ke
 
 @pytest.fixture(autouse=True)
 def fused_wherever_possible(monkeypatch):
-    """At these sizes, Hopper would keep the cast between the GEMMs apart."""
+    """At these sizes, Hopper would give the activation a launch of its own."""
     if DEVICE == "cuda":
         set_target(monkeypatch, launch_cost=math.inf)
 

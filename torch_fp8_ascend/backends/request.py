@@ -47,7 +47,7 @@ class Request:
     scale_result: bool = False
     second_levels: tuple[bool, bool] = (False, False)  # of NVFP4
     epilogue: bool = False  # more work may be fused after it
-    saves_pass: bool = False  # unfused, that work would be a kernel of its own
+    saves_pass: bool = False  # that work is light, and would otherwise be a kernel of its own
     of_experts: bool = False  # it is one of the two GEMMs of `fused_experts`
     gated: bool = False  # it has two weights, whose results the epilogue joins
     result_span: int = 0  # the epilogue quantises the result in blocks of this many columns

@@ -63,6 +63,7 @@ class Target:
     # quantises A for itself. Past that, a kernel of its own does it once.
     inline_quantize_limit: float = math.inf
     grouped_templates: bool = True
+    activates_apart: bool = False  # its builder of experts also has `ungated`
     launch_cost: float = math.inf  # in the unit of `cost` times K, for weighing what fusion saves
 
     def refine(self, config: GemmConfig, request: Request, tile_count: int) -> GemmConfig:

@@ -108,6 +108,7 @@ class ExpertsConfig:
     gated: GemmConfig
     between: RowConfig | None  # converts the gated GEMM's result, where its epilogue cannot
     down: GemmConfig
+    activates_apart: bool = False  # the first GEMM is a plain one, and a launch joins its halves
 
     def __str__(self) -> str:
         return f"{self.gated.tile} and {self.down.tile}"

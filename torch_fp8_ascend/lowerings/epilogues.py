@@ -17,6 +17,7 @@ from torch_fp8_ascend.backends.request import FusedWork
 from torch_fp8_ascend.kernels.config import Tile
 from torch_fp8_ascend.lowerings import recovery
 
+_LIGHT_OPS = FusedWork.SIMPLE_OPS | {"clamp_max", "clamp_min", "clone", "convert_element_type"}
 _LONGEST_EPILOGUE = 64  # nodes. A residual stream would lead through the whole graph.
 
 
@@ -38,9 +39,10 @@ def may_follow(node: torch.fx.Node) -> bool:
 
 
 def saves_pass(node: torch.fx.Node) -> bool:
-    """Whether the pointwise work after this node would otherwise be a kernel of its own.
+    """Whether light work follows this node, which would otherwise be a kernel of its own.
 
-    It would not be if a reduction reads it, or if it takes only a part of the result.
+    It would not be if a reduction reads it, or if it takes only a part of the result. A function
+    such as GELU is not light: it takes longer while the matrix unit waits than in a pass.
     """
     size, pending, found = node.meta["val"].numel(), [node], {node}
     while pending and len(found) < _LONGEST_EPILOGUE:
@@ -48,6 +50,8 @@ def saves_pass(node: torch.fx.Node) -> bool:
             if not isinstance(op := user.target, torch._ops.OpOverload):
                 continue
             if torch.Tag.reduction in op.tags or op.namespace == "fp8_ascend":
+                return False
+            if is_pointwise(op) and op.overloadpacket.__name__ not in _LIGHT_OPS:
                 return False
             if is_view(op) or is_pointwise(op):
                 value = user.meta["val"]

@@ -9,7 +9,7 @@ import torch
 
 from torch_fp8_ascend.backends.ascend.nz import plain_format
 from torch_fp8_ascend.backends.planner import plan_gemm, plan_routing, time_of
-from torch_fp8_ascend.backends.request import Request
+from torch_fp8_ascend.backends.request import DECODE_ROWS, Request
 from torch_fp8_ascend.backends.target import Target
 from torch_fp8_ascend.kernels.config import ExpertsConfig
 from torch_fp8_ascend.kernels.launch import Launch
@@ -130,11 +130,13 @@ class EagerExperts(selector.Work):
             routing = plan_routing(level, mixture.experts, mixture.pairs, mixture.hidden)
             between = self._between(level)
             rows = between.plan(level) if between else None
-            both = plan_gemm(level, self._gated(rows is None)), plan_gemm(level, self.second)
+            apart = self._activates_apart(level)
+            first = self._ungated() if apart else self._gated(rows is None)
+            both = plan_gemm(level, first), plan_gemm(level, self.second)
             cheapest = [x[0] for x in both]
             smallest = [min(x, key=lambda config: config.tile.area) for x in both]
             for (gated, down), reason in ((cheapest, "cheapest"), (smallest, "smallest")):
-                config = ExpertsConfig(routing, gated, rows, down)
+                config = ExpertsConfig(routing, gated, rows, down, apart)
                 how = f", {down.multiply}" * (down.multiply != "fp8")
                 found.append(Path("triton", config, f"{reason} tiles for {level.name}{how}"))
         return [*dict.fromkeys(found), PLAIN_TORCH]
@@ -146,16 +148,20 @@ class EagerExperts(selector.Work):
         """
         recipe, is_static = self.second.gemm.a.recipe, self.mixture.activations == "static"
         in_epilogue = (recipe.span == 128 or is_static) and level.fp8 != "emulated"
-        if self.mixture.activations == "weight_only":
+        if self.mixture.activations == "weight_only" or in_epilogue:
             return None
-        return None if in_epilogue and self._epilogue_pays(level) else self._conversion()
+        return self._conversion()
 
-    def _epilogue_pays(self, level: Target) -> bool:
-        """Its tiles are a whole block wide, so a few tokens may leave most cores idle."""
-        fused, apart = (
-            time_of(level, plan_gemm(level, x)[0], x) for x in map(self._gated, (True, False))
-        )
-        return fused <= apart + level.launch_cost
+    def _activates_apart(self, level: Target) -> bool:
+        """A gated tile is a whole block of two weights, so a few rows leave most cores idle."""
+        if not level.activates_apart or self.mixture.pairs > DECODE_ROWS or self._between(level):
+            return False
+        requests = self._gated(writes_next_input=True), self._ungated()
+        fused, apart = (time_of(level, plan_gemm(level, x)[0], x) for x in requests)
+        return apart + level.launch_cost < fused
+
+    def _ungated(self) -> Request:
+        return replace(self.first, gemm=replace(self.first.gemm, n=2 * self.mixture.intermediate))
 
     def _conversion(self) -> Conversion:
         mixture, recipe = self.mixture, self.second.gemm.a.recipe
@@ -180,9 +186,13 @@ class EagerExperts(selector.Work):
         build = target.experts_builder()(mixture, config, divide, vector(args.topk_ids), *inputs)
         out, rows = args.x.new_empty(args.x.shape), inputs[1].a
         gated = args.x.new_empty(rows.data.shape) if config.between else rows.data
-        first = target.builder(self._gated(config.between is None).gemm, config.gated)
         steps = [(config.routing, build.dispatch(as_rows(args.x), vector(args.topk_weights)))]
-        steps.append((config.gated, [build.gated(first, gated)]))
+        if config.activates_apart:
+            first = target.builder(self._ungated().gemm, config.gated)
+            steps.append((config.gated, build.ungated(first, gated)))
+        else:
+            first = target.builder(self._gated(config.between is None).gemm, config.gated)
+            steps.append((config.gated, [build.gated(first, gated)]))
         if config.between:
             tensors: Any = gated, rows.data, rows.scale if rows.blocks is None else rows.blocks
             steps.append((config.between, self._conversion().launches(config.between, *tensors)))

@@ -14,7 +14,7 @@ from torch_fp8_ascend.scaling.inputs import Inputs
 from torch_fp8_ascend.scaling.sizes import ALIGNMENT
 
 _PRODUCTS_A_MICROSECOND, _BYTES_A_MICROSECOND = 6.5e8, 3e6
-_LOSS = {True: 0.2, False: 0.4}  # how much longer our template takes, with fast accumulation or not
+_LOSS = {True: 0.3, False: 0.6}  # how much longer our template takes, with fast accumulation or not
 _KEYS = torch.DispatchKeySet(torch.DispatchKey.CUDA)
 _HAS_BLOCKS = [*map(int, (torch.version.cuda or "0").split("."))] >= [12, 9]
 # Taken as the package is imported, which is before `enable` can replace it.

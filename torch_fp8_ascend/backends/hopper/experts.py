@@ -11,7 +11,7 @@ from torch_fp8_ascend.backends.hopper.ptx import pdl_wait_and_launch_next
 from torch_fp8_ascend.kernels.experts.routing import quantized_piece, row_scale
 from torch_fp8_ascend.kernels.gemm.driver import compute_tile
 from torch_fp8_ascend.kernels.gemm.tile_order import tile_origin
-from torch_fp8_ascend.kernels.slots import SEEK_B
+from torch_fp8_ascend.kernels.slots import EPILOGUE, SEEK_B
 
 
 # fmt: off
@@ -119,6 +119,21 @@ def experts_mm_kernel(
             row_stride_a, k_stride_a, row_stride_b, k_stride_b,
             scale_result, out, out2, stride_out, BLOCK_M=BLOCK_M, BLOCK_N=BLOCK_N,
             BLOCK_K=BLOCK_K, STAGES=STAGES, LIMIT=LIMIT, LONG_OFFSETS=LONG_OFFSETS, shift=N)
+
+
+@triton.jit(do_not_specialize=["M"])
+def activate_kernel(
+    wide: tl.tensor, scale_result: tl.tensor, out: tl.tensor, out2: tl.tensor, M: tl.tensor,
+    N: tl.tensor, BLOCK_M: tl.constexpr, LIMIT: tl.constexpr,
+) -> None:
+    """The gated epilogue, on one block of gate and up that a plain GEMM has written."""
+    pdl_wait_and_launch_next()
+    n0 = tl.program_id(0) * 128
+    m, n = tl.arange(0, BLOCK_M)[:, None], n0 + tl.arange(0, 128)[None, :]
+    gate = tl.load(wide + m * (2 * N) + n, (m < M) & (n < N), 0.0).to(tl.float32)
+    up = tl.load(wide + m * (2 * N) + N + n, (m < M) & (n < N), 0.0).to(tl.float32)
+    EPILOGUE(gate, up, scale_result, out, out2, N, 0, n0, M, N,
+             BLOCK_M=BLOCK_M, BLOCK_N=128, LIMIT=LIMIT)
 
 
 @triton.jit(do_not_specialize=["experts"])

@@ -6,9 +6,12 @@ import torch
 from triton import next_power_of_2
 
 from torch_fp8_ascend.backends.hopper import experts
+from torch_fp8_ascend.backends.request import DECODE_ROWS
 from torch_fp8_ascend.kernels.assembly import assemble
 from torch_fp8_ascend.kernels.experts.builder import ExpertsBuilder
+from torch_fp8_ascend.kernels.gemm.builder import GemmBuilder
 from torch_fp8_ascend.kernels.launch import Launch
+from torch_fp8_ascend.scaling.formats import FP8_MAX
 from torch_fp8_ascend.scaling.sizes import cdiv
 
 _MOST_UNSORTED_PAIRS = 4096  # each token's program reads them all
@@ -38,6 +41,25 @@ class HopperExpertsBuilder(ExpertsBuilder):
         options = {"CHUNK": _SORTED_AT_A_TIME, "num_warps": 16, "launch_pdl": True}
         sort = Launch(experts.sort_kernel, (mixture.experts, 1, 1), (), **given, **options)
         return [sort, dispatch] if is_sorted else [dispatch]
+
+    def ungated(self, builder: GemmBuilder, out: torch.Tensor) -> list[Launch]:
+        """For a decode. `out` is the second GEMM's A."""
+        (m, n), (parts, given, written) = out.shape, self._activation(out)
+        wide = out.new_empty((m, 2 * n), dtype=self.mixture.dtype)
+        activate = Launch(
+            assemble(experts.activate_kernel, **parts),
+            (cdiv(n, 128), 1, 1),
+            written,
+            **{"scale_result": None, "out2": None} | given,
+            wide=wide,
+            out=out,
+            M=m,
+            N=n,
+            BLOCK_M=DECODE_ROWS,
+            LIMIT=FP8_MAX.get(out.dtype),
+            launch_pdl=True,
+        )
+        return [self._gemm(builder, self.first, wide, {}, GATED=False), activate]
 
     def combine(self, out: torch.Tensor) -> Launch:
         mixture = self.mixture

@@ -153,5 +153,6 @@ def hopper(multiprocessors: int) -> Hopper:
         guards_alignment=True,
         inline_quantize_limit=limit,
         grouped_templates=False,  # the eager kernel's descriptors are made on the host
+        activates_apart=True,
         launch_cost=_LAUNCH,
     )

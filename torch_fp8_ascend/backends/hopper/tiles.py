@@ -128,7 +128,7 @@ _MX_UNPACKED = tuple(
 )
 _MX_PORTABLE = (_tile(16, 64, 32, (14.0, 21.0), 4, swap=True), _tile(64, 128, 32, (22.0, 36.0), 4))
 
-# For FP4, and for block scales beside upcast operands.
+# For FP4, and for block scales beside an upcast operand or a static scale.
 _OTHER_BLOCKS = (_tile(16, 64, 128, (1.0, 1.5), 4, swap=True), _tile(64, 128, 128, (4.0, 6.5), 4))
 
 # Unaligned or transposed operands pass through registers and need shared memory to spare.
@@ -183,10 +183,11 @@ def _tiles(request: Request, multiply: Multiply) -> tuple[HopperTile, ...]:
         return _ONE_ROW_PROLOGUE if is_long else _PROLOGUE
     if not suits_tma:
         return _in_steps(_IRREGULAR, request)
-    if gemm.span == 128 and multiply == "fp8":
+    both_have_blocks = multiply == "fp8" and gemm.a.recipe.span  # an expert's static input has none
+    if gemm.span == 128 and both_have_blocks:
         return *_BLOCKS, *_halves(request)
     is_bf16_by_fp8 = multiply == "upcast" and gemm.a.dtype == torch.bfloat16
-    if gemm.span == 32 and (multiply == "fp8" or is_bf16_by_fp8):
+    if gemm.span == 32 and (both_have_blocks or is_bf16_by_fp8):
         return _mx_tiles(request, diagonal=not is_bf16_by_fp8)
     if gemm.step:
         return _in_steps(_OTHER_BLOCKS, request)

@@ -8,6 +8,7 @@ import torch
 
 from torch_fp8_ascend.diagnostics.stress.common import Counts, Part, Run, on_our_kernels
 from torch_fp8_ascend.scaling.layers import ACTIVATION_FUNCTIONS
+from torch_fp8_ascend.scaling.sizes import round_up
 from torch_fp8_ascend.testing.conversions import RECIPES
 from torch_fp8_ascend.testing.formats import WrongResult
 from torch_fp8_ascend.testing.mixtures import Mixtures, Routing
@@ -24,7 +25,9 @@ def parts(counts: Counts) -> list[Part]:
 
 def _check(activations: str, recipe: str, calls: int, run: Run) -> int:
     rng = run.rng
-    sizes = rng.choice([3, 8, 40]), rng.randrange(130, 400), rng.randrange(24, 300)
+    step = rng.choice([1, 16, 128])  # aligned weights may get loops of their own
+    widths = (round_up(rng.randrange(*span), step) for span in ((130, 400), (24, 300)))
+    sizes = rng.choice([3, 8, 40]), next(widths), next(widths)
     act_fn, top_k = rng.choice(sorted(ACTIVATION_FUNCTIONS)), rng.choice([1, 2, 8])
     for _ in range(calls):
         tokens, routing = rng.randrange(1, 256 // top_k), rng.choice(typing.get_args(Routing))

@@ -49,6 +49,8 @@ _ON_EVERY_TILE = (
     _ODD,
 )
 _SPLIT = (_LONG, replace(_LONG, recipes=_BLOCKS), replace(_LONG, m=70, fast=True))
+# Hopper reads MX scales four at a time where K allows it.
+_MX_IN_FOURS = replace(_GEMM, recipes=_MX, layouts=("pairs",) * 2, k=384)
 _LAYER = replace(_GEMM, form="layer")
 _COMPILED = (
     replace(_LAYER, m=1),
@@ -68,6 +70,9 @@ def parts(counts: Counts) -> list[Part]:
         *(functools.partial(_every_tile, variant) for variant in _ON_EVERY_TILE),
         *(functools.partial(_split_k, variant) for variant in _SPLIT),
         *(functools.partial(_conversion, *kind) for kind in conversions.KINDS),
+        functools.partial(_every_tile, _MX_IN_FOURS),
+        functools.partial(_every_tile, replace(_MX_IN_FOURS, layouts=("swizzled",) * 2)),
+        functools.partial(_split_k, replace(_MX_IN_FOURS, m=3, n=51, k=8320)),
     ]
 
 

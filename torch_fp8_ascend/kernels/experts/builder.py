@@ -53,20 +53,11 @@ class ExpertsBuilder:
 
     def gated(self, builder: GemmBuilder, out: torch.Tensor) -> Launch:
         """`out` is the second GEMM's A, or else is wide, and still to be converted."""
-        mixture, rows = self.mixture, self.second.a
-        written = self._scales_to_write(rows)
-        store, given = epilogues.store, {}
-        if out.dtype in FP8_MAX and written is None:
-            store, given = epilogues.store_cast, {"scale_result": rows.scale}
-        elif out.dtype in FP8_MAX:
-            store, given = epilogues.store_quantized, {"out2": written}
-        parts = self.quantizing | {"EPILOGUE": epilogues.gate, "STORE": store}
-        parts["ACTIVATION"] = epilogues.ACTIVATIONS[mixture.act_fn]
-        parts["ROUND"] = epilogues.ROUNDINGS[mixture.dtype]
-        if mixture.recipe is Recipe.BLOCK_128X128 and mixture.intermediate % 128:
+        parts, given, written = self._activation(out)
+        if self.mixture.recipe is Recipe.BLOCK_128X128 and self.mixture.intermediate % 128:
             parts["BLOCK_SCALE_B"] = scales.load_128x128_unaligned  # up starts inside a block
         launch = self._gemm(builder, self.first, out, parts, GATED=True, **given)
-        launch.scratch += [x for x in (rows.data, written) if x is not None and x is not out]
+        launch.scratch += [x for x in written if x is not out]
         return launch
 
     def down(self, builder: GemmBuilder) -> Launch:
@@ -88,6 +79,20 @@ class ExpertsBuilder:
             BLOCK_K=config.k,
             **self.sizes,
         )
+
+    def _activation(self, out: torch.Tensor) -> tuple[Any, dict[str, Any], list[torch.Tensor]]:
+        """The gated epilogue's parts and arguments, and the tensors of the second GEMM's A."""
+        rows = self.second.a
+        written = self._scales_to_write(rows)
+        store, given = epilogues.store, {}
+        if out.dtype in FP8_MAX and written is None:
+            store, given = epilogues.store_cast, {"scale_result": rows.scale}
+        elif out.dtype in FP8_MAX:
+            store, given = epilogues.store_quantized, {"out2": written}
+        parts = self.quantizing | {"EPILOGUE": epilogues.gate, "STORE": store}
+        parts["ACTIVATION"] = epilogues.ACTIVATIONS[self.mixture.act_fn]
+        parts["ROUND"] = epilogues.ROUNDINGS[self.mixture.dtype]
+        return parts, given, [x for x in (rows.data, written) if x is not None]
 
     def _dispatch_arguments(
         self, x: torch.Tensor, weights: torch.Tensor
