@@ -56,7 +56,7 @@ REFUSED = [
 @pytest.fixture(autouse=True)
 def as_with_cuda_13(monkeypatch):
     if DEVICE == "cpu":
-        monkeypatch.setattr(cublas, "_HAS_BLOCKS", True)
+        monkeypatch.setattr(cublas, "_IS_RECENT", True)
 
 
 def request_of(gemms):

@@ -16,7 +16,8 @@ from torch_fp8_ascend.scaling.sizes import ALIGNMENT
 _PRODUCTS_A_MICROSECOND, _BYTES_A_MICROSECOND = 6.5e8, 3e6
 _LOSS = {True: 0.3, False: 0.6}  # how much longer our template takes, with fast accumulation or not
 _KEYS = torch.DispatchKeySet(torch.DispatchKey.CUDA)
-_HAS_BLOCKS = [*map(int, (torch.version.cuda or "0").split("."))] >= [12, 9]
+# Older versions have no block scales, and take rowwise ones with few types.
+_IS_RECENT = [*map(int, (torch.version.cuda or "0").split("."))] >= [12, 9]
 # Taken as the package is imported, which is before `enable` can replace it.
 _stock: Any = torch.version.cuda and torch.library.get_kernel("aten::_scaled_mm.out", "CUDA")
 
@@ -38,17 +39,16 @@ def supports(request: Request) -> bool:
         return False
     if gemm.recipe == "1x128 by 128x128":
         # It reads B's scales as if padded to four blocks, and is wrong with no error otherwise.
-        return _HAS_BLOCKS and gemm.m % 4 == 0 and gemm.n % 128 == 0 and gemm.k % 512 == 0
-    return gemm.recipe in ("tensorwise", "rowwise")
+        return _IS_RECENT and gemm.m % 4 == 0 and gemm.n % 128 == 0 and gemm.k % 512 == 0
+    return gemm.recipe == "tensorwise" or (gemm.recipe == "rowwise" and _IS_RECENT)
 
 
 def is_default(request: Request) -> bool:
     """Whether it is faster, even with a pass of its own for the work that ours would fuse."""
     gemm = request.gemm
-    if not _is_faster(gemm) or not request.saves_pass:
-        return _is_faster(gemm)
     loss = _LOSS[gemm.fast_accum and not gemm.span] * gemm.k / _PRODUCTS_A_MICROSECOND
-    return loss > 2 * gemm.out_dtype.itemsize / _BYTES_A_MICROSECOND
+    saving = request.saves_pass * 2 * gemm.out_dtype.itemsize / _BYTES_A_MICROSECOND
+    return _is_faster(gemm) and loss >= saving
 
 
 def _is_faster(gemm: Gemm) -> bool:
@@ -77,7 +77,10 @@ def run(gemm: Gemm, inputs: Inputs) -> tuple[torch.Tensor, list[Launch]]:
             launches.append(copy)
     else:
         assert a.scale is not None and b.scale is not None
-        scale_a, scale_b = _dense(a.scale.view(-1, 1)), _dense(b.scale.view(1, -1))
+        scale_a, scale_b = a.scale, b.scale
+        if gemm.recipe == "rowwise":
+            scale_a, scale_b = scale_a.view(-1, 1), scale_b.view(1, -1)
+        scale_a, scale_b = _dense(scale_a), _dense(scale_b)
     out = a.data.new_empty(gemm.out_shape, dtype=gemm.out_dtype)
     bias = None if inputs.bias is None else _dense(inputs.bias.view(-1))
     operands = {"a": _dense(a.data), "b": _dense(b.data).t()}
@@ -99,19 +102,24 @@ class StockLaunch(Launch):
         kernel, given = self.kernel, self.tensors()
         values = [None if name in given else x for name, x in self.arguments.items()]
         places = {name: place for place, name in enumerate(self.arguments)}
-        slots = [(places[name], sources[name], x.shape, x.stride()) for name, x in given.items()]
-        views: list[bool] = []
+        slots = [(places[name], sources[name], _layout(x)) for name, x in given.items()]
+        need_views: list[bool] = []
 
         def replay(tensors: list[torch.Tensor], addresses: list[int], device: int) -> None:
-            if not views:  # every call with this signature has the same layouts
-                views[:] = [(tensors[i].shape, tensors[i].stride()) != (*x,) for _, i, *x in slots]
+            if not need_views:  # every call with this signature has the same layouts
+                need_views[:] = [_layout(tensors[i]) != layout for _, i, layout in slots]
             arguments = values.copy()
-            for (place, source, shape, strides), is_view in zip(slots, views, strict=False):
-                tensor = tensors[source]
-                arguments[place] = tensor.as_strided(shape, strides) if is_view else tensor
+            for (place, source, layout), needs_view in zip(slots, need_views, strict=False):
+                arguments[place] = x = tensors[source]
+                if needs_view:
+                    arguments[place] = x.view(layout[0]).as_strided(*layout[1:])
             kernel(*arguments)
 
         return replay
+
+
+def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:

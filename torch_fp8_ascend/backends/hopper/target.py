@@ -36,14 +36,8 @@ class Hopper(Target):
         )
         tile = replace(tile, tails=()) if gemm.groups else tile
         fields = vars(config) | {"tile": tile, "promote": promotes(request, config.multiply)}
-        if tile.split_to and gemm.m <= tile.m and not (gemm.groups or request.is_layer):
-            # Each part must outlast the launch that adds them up. MX's loops are the slower.
-            longest = gemm.k // (2048 if tile.split_to == 1 else 512)
-            fields["split_k"] = max(
-                1, min(self.cores * tile.split_to // tile_count, longest, _MOST_SPLITS)
-            )
-        elif tile.split_to or tile.unpacks:
-            fields["split_k"] = 1
+        if tile.split_to or tile.unpacks:
+            fields["split_k"] = self._split_k(tile, request, tile_count)
         whole = HopperConfig(**fields, pdl=not gemm.groups)
         cut = (replace(whole, tail=x, tail_tiles=self._worth_cutting(tile, x)) for x in tile.tails)
         return min(cut, key=lambda x: self.cost(x, gemm, tile_count), default=whole)
@@ -70,6 +64,15 @@ class Hopper(Target):
         weights = gemm.n * gemm.k * (min(gemm.m, gemm.groups.count) if gemm.groups else 1)
         splits = 1 if config.tile.split_to else config.split_k  # or else `cost` counts them
         return max(self.cost(config, gemm, tile_count * splits) * gemm.k / splits, weights / _BYTES)
+
+    def _split_k(self, tile: HopperTile, request: Request, tile_count: int) -> int:
+        gemm = request.gemm
+        if gemm.m > tile.m or gemm.groups or request.is_layer:
+            return 1
+        # Each part must outlast the launch that adds them up. A loop that needs more programs on a
+        # core is a slower one.
+        parts = gemm.k // (2048 if tile.split_to == 1 else 512)
+        return max(1, min(self.cores * tile.split_to // tile_count, parts, _MOST_SPLITS))
 
     def _worth_cutting(self, tile: HopperTile, tail: HopperTile) -> int:
         parts, most = tile.area // tail.area, 0
