@@ -53,7 +53,7 @@ def run(name: str, layer: str) -> Iterator[Result]:
     count = timing.copies_to_rotate(n * k // (2 if name == "MXFP4" else 1))
     weights: list = [operand(name, n, k) for _ in range(count)]
     wide = [torch.randn(n, k, device=timing.accelerator(), dtype=torch.bfloat16) for _ in weights]
-    w = exact_rows(weights[0][0], weights[0][1], slice(-128, None))
+    w = exact_rows(weights[0][0], weights[0][1], slice(-scaled_mm.CHECKED, None))
     for m in MS[name]:
         race, gemm = prepared(name, m, k, weights, w)
         scaled_mm.enter_bf16(race, m, wide)

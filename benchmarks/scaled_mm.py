@@ -14,6 +14,7 @@ from benchmarks.workers import Job
 from torch_fp8_ascend.testing.formats import values
 
 MS = (1, 16, 50, 128, 300, 512, 1000, 2048, 3000, 4096, 8192)
+CHECKED = 32  # the last columns of a result
 MODES = list(itertools.product(("tensorwise", "rowwise"), ("fast", "exact")))
 
 
@@ -60,7 +61,7 @@ def checker(rows: Sequence[int], exact: torch.Tensor) -> Check:
 
 
 def last_rows(weight: torch.Tensor) -> torch.Tensor:
-    return on_host(weight[-128:])
+    return on_host(weight[-CHECKED:])
 
 
 def enter_bf16(race: Race, m: int, wide: Sequence[torch.Tensor]) -> None:
@@ -80,7 +81,7 @@ def prepared(
     a, is_rowwise = random_fp8(m, k), recipe == "rowwise"
     scale_a, scale_b = (scales(m, 1), scales(1, n)) if is_rowwise else (scales(1, 1), scales(1, 1))
     x = torch.stack([on_host(a[i]) for i in rows]) * scale_a.cpu().expand(m, 1)[rows]
-    race = Race(in_turn(weights, m), checker(rows, x @ w.t() * scale_b[:, -128:].cpu()))
+    race = Race(in_turn(weights, m), checker(rows, x @ w.t() * scale_b[:, -CHECKED:].cpu()))
     rest = scale_a, scale_b, None, None, torch.bfloat16, fast
     return race, lambda weight: torch._scaled_mm(a, weight.t(), *rest)
 

@@ -81,7 +81,7 @@ TECHNIQUES: dict[str, tuple[str, int, Callable[[], Any]]] = {
 def _prepared(kind: str, m: int, n: int, k: int) -> tuple[Race, Function]:
     if kind == "MXFP8":
         pairs: Any = [mx.operand(kind, n, k) for _ in range(timing.copies_to_rotate(n * k))]
-        w = mx.exact_rows(pairs[0][0], pairs[0][1], slice(-128, None))
+        w = mx.exact_rows(pairs[0][0], pairs[0][1], slice(-scaled_mm.CHECKED, None))
         return mx.prepared(kind, m, k, pairs, w)
     weights = scaled_mm.rotated_weights(n, k)
     w = scaled_mm.last_rows(weights[0])

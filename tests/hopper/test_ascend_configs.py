@@ -8,10 +8,10 @@ import torch
 import torch_fp8_ascend as fp8
 from tests import forms
 from tests.devices import DEVICE, launches, set_target
+from tests.hopper.posing import CHIPS, on_hopper
 from tests.inputs import DEEPSEEK, E4M3, E5M2, FP32, MX, block_call, rng
 from tests.opinfos import op_db
 from tests.planning import plans
-from tests.posing import CHIPS, on_hopper
 from torch_fp8_ascend.cli import main
 from torch_fp8_ascend.diagnostics.stress import ragged
 from torch_fp8_ascend.diagnostics.stress.common import Counts

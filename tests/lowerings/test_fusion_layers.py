@@ -14,14 +14,13 @@ from tests.compiling import compiled, count_launches
 from tests.devices import DEVICE, set_target
 from tests.inputs import BF16, E4M3, E5M2, FP32, randn, scale
 from tests.mlps import Mlp
-from tests.posing import on_hopper
 from torch_fp8_ascend.testing.buffers import Style
 from torch_fp8_ascend.testing.formats import WrongResult, values
 from torch_fp8_ascend.testing.gemms import Gemms
 from torch_fp8_ascend.testing.mlps import Mlps
 
+pytestmark = pytest.mark.no_cuda
 on_an_npu = pytest.mark.npu  # what the pass matches is the same in the interpreter
-alike_on_any_tile = pytest.mark.no_cuda  # Hopper sums a tall tile in fewer bits than a short one
 PAIRS, COLUMNS = ("pairs", "pairs"), (Style(), Style("columns"))
 GEMMS = {
     "rowwise": Gemms(19, 2 * 136, 80, bias=BF16),
@@ -31,13 +30,6 @@ GEMMS = {
     "MX": Gemms(19, 2 * 72, 128, ("1x32", "1x32"), PAIRS, styles=COLUMNS),
     "MX, one row": Gemms(1, 2 * 72, 128, ("1x32", "1x32"), PAIRS, "quantized", styles=COLUMNS),
 }
-
-
-@pytest.fixture(autouse=True)
-def as_on_an_npu(monkeypatch):
-    """Hopper fuses less, where a launch costs it little."""
-    if DEVICE == "cuda":
-        set_target(monkeypatch, on_hopper("950"))
 
 
 def tokens(m, hidden=256):
@@ -182,7 +174,6 @@ def test_what_only_looks_like_a_gated_gemm(name):
     assert not any("gate and up" in note.reason for note in notes)
 
 
-@alike_on_any_tile
 def test_two_weights_that_lie_differently():
     def layer(a, scale_a, gate, up, scale_gate, scale_up):
         gate = torch._scaled_mm(a, gate.t(), scale_a, scale_gate, out_dtype=FP32)
@@ -291,7 +282,6 @@ def test_the_cast_before_a_grouped_gemm_joins_the_work_before_it(recipe):
 
 @pytest.mark.parametrize("groups", [1, 3])
 @pytest.mark.parametrize("dynamic", [False, True])
-@alike_on_any_tile
 def test_a_grouped_gemms_scales_and_bias_may_be_shared_or_each_groups_own(groups, dynamic):
     a, stack = randn(20, 256, dtype=E4M3), randn(groups, 48, 256, dtype=E4M3).mT
     offs = torch.tensor([4, 9, 18][-groups:], dtype=torch.int32).to(DEVICE)

@@ -27,7 +27,7 @@ FOUR = ["dispatch_kernel", "experts_mm_kernel", "experts_mm_kernel", "combine_ke
 
 @pytest.fixture(autouse=True)
 def fused_wherever_possible(monkeypatch):
-    """At these sizes, Hopper would give the activation a launch of its own."""
+    """At these sizes, a GPU would give the activation a launch of its own."""
     if DEVICE == "cuda":
         set_target(monkeypatch, launch_cost=math.inf)
 
@@ -68,7 +68,7 @@ def test_every_activation_and_dtype(act_fn, dtypes):
     assert kernels_of(drawn(act_fn=act_fn, dtypes=dtypes, intermediate=128)) == FOUR
 
 
-@pytest.mark.no_cuda  # Hopper has a sort of its own
+@pytest.mark.no_cuda  # a GPU has a sort of its own
 @pytest.mark.parametrize("routing", ["random", "one expert", "other ranks"])
 @pytest.mark.parametrize("counted", [False, True])
 def test_any_routing_whoever_counts_the_ids(monkeypatch, routing, counted):

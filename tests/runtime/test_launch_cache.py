@@ -5,10 +5,14 @@ import weakref
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
+import torch_fp8_ascend as fp8
+from tests.comparing import assert_same_bits
 from tests.devices import DEVICE, launches
 from tests.inputs import BF16, E4M3, FP32, gemm_inputs, randn, scale
 from tests.opinfos import op_db
+from torch_fp8_ascend.ops import linear
 from torch_fp8_ascend.runtime import gemm, launch_cache
 from torch_fp8_ascend.testing import oracle
 from torch_fp8_ascend.testing.formats import assert_matches
@@ -64,3 +68,46 @@ def test_split_k_and_nothing_is_kept_alive():
         del call, result
         gc.collect()
         assert not any(storage() is not None for storage in storages)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "activations", "is_replayed"),
+    [
+        ("128x128", "dynamic", True),
+        ("tensorwise", "dynamic", True),
+        ("1x32", "dynamic", True),
+        ("rowwise", "static", True),
+        ("rowwise", "weight_only", True),
+        ("1x32", "static", False),  # a torch op rounds its scale
+    ],
+)
+def test_a_linear_layer_is_replayed_as_one_call(monkeypatch, recipe, activations, is_replayed):
+    def drawn():
+        given = {"activations": activations, "recipe": recipe}
+        given["input_scale"] = scale(1) / 8 if activations == "static" else None
+        tensors = randn(2, 3, 256, dtype=BF16), *fp8.quantize(randn(48, 256), recipe), randn(48)
+        return lambda: fp8.linear(*tensors, **given)
+
+    drawn()()
+    call = drawn()
+    with fp8.record() as notes:  # which takes each op in turn
+        right = call()
+    if is_replayed:
+        monkeypatch.setattr(linear, "read_linear", None)
+    assert_same_bits(call(), right)
+    assert notes
+
+
+def test_a_linear_layer_whose_input_is_copied_or_watched_is_not_replayed():
+    class Seen(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            ops.append(op)
+            return op(*args, **kwargs or {})
+
+    weight, ops = fp8.quantize(randn(48, 64), "rowwise"), []
+    for _ in range(2):
+        x = randn(3, 2, 64, dtype=BF16).transpose(0, 1)
+        assert_same_bits(fp8.linear(x, *weight), fp8.linear(x.contiguous(), *weight))
+    with Seen():
+        fp8.linear(x.contiguous(), *weight)
+    assert torch.ops.aten._scaled_mm.default in ops

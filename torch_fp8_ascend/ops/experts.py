@@ -7,6 +7,7 @@ from torch.nn.functional import ScalingType
 
 from torch_fp8_ascend import backends
 from torch_fp8_ascend.ops.library import define
+from torch_fp8_ascend.ops.shortcut import is_plain_eager
 from torch_fp8_ascend.reference import experts as reference
 from torch_fp8_ascend.runtime import experts
 from torch_fp8_ascend.runtime.experts import Arguments
@@ -48,6 +49,8 @@ def fused_experts(
     args = *tensors, recipe_name(recipe), act_fn, activations, w13_input_scale, w2_input_scale
     if torch.is_grad_enabled() and (x.requires_grad or topk_weights.requires_grad):
         return _StraightThrough.apply(*args)
+    if is_plain_eager(*args) and not torch.is_grad_enabled():
+        return _forward(*args)
     return _OPS.fused_experts.default(*args)
 
 

@@ -7,10 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch.nn.functional import ScalingType
 
+from torch_fp8_ascend import backends
 from torch_fp8_ascend.ops import gemv  # noqa: F401  (it defines weight_only_linear)
 from torch_fp8_ascend.ops.library import define
 from torch_fp8_ascend.ops.quantize import dequantize, quantize
+from torch_fp8_ascend.ops.shortcut import is_plain_eager
 from torch_fp8_ascend.reference import quantize as reference
+from torch_fp8_ascend.runtime.launch_cache import as_one_call
 from torch_fp8_ascend.scaling.layers import input_recipe, read_linear
 from torch_fp8_ascend.scaling.recipes import Recipe
 
@@ -36,6 +39,27 @@ def linear(
     it is read from the scale's shape. `activations` says how x reaches FP8: "dynamic" takes its
     scales from x, "static" uses `input_scale`, and "weight_only" leaves x as it is.
     """
+    args = x, weight, weight_scale, bias, recipe, activations, input_scale
+    if is_plain_eager(*args) and not _needs_gradient(x, bias):
+        return as_one_call(backends.require_target(x.device), _linear, *args)
+    return _linear(*args)
+
+
+def _needs_gradient(x: torch.Tensor, bias: torch.Tensor | None) -> bool:
+    return torch.is_grad_enabled() and (
+        x.requires_grad or (bias is not None and bias.requires_grad)
+    )
+
+
+def _linear(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    weight_scale: torch.Tensor,
+    bias: torch.Tensor | None,
+    recipe: str | ScalingType | None,
+    activations: str,
+    input_scale: torch.Tensor | None,
+) -> torch.Tensor:
     name = read_linear(x, weight, weight_scale, recipe, activations, input_scale)
     if name == "tensorwise" and weight_scale.dim() != 2:
         weight_scale = weight_scale.reshape(1, 1)
@@ -43,10 +67,7 @@ def linear(
         input_scale = input_scale.reshape(1, 1)
     rows = x.reshape(-1, weight.shape[1])
     args = rows, weight, weight_scale, bias, name, activations, input_scale
-    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
-        out = _StraightThrough.apply(*args)
-    else:
-        out = _product(*args)
+    out = _StraightThrough.apply(*args) if _needs_gradient(x, bias) else _product(*args)
     return out.view(*x.shape[:-1], weight.shape[0])
 
 

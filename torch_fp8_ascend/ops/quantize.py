@@ -107,8 +107,12 @@ def _dequantize(data: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> 
 
 
 def _cast(x: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    signature = Signature("fp8_ascend.cast", backends.require_target(x.device), (x, scale, dtype))
+    if results := signature.replay():
+        return results[0]
     out = _empty_cast(x, scale, dtype)
-    convert("cast", Recipe.TENSORWISE, x, out, vector(scale))
+    path, launches = convert("cast", Recipe.TENSORWISE, x, out, vector(scale))
+    signature.remember(Recipe.TENSORWISE.value, path, [out], launches)
     return out
 
 

@@ -1,6 +1,7 @@
 """Runs launches, and replays them for later calls that differ only in their data."""
 
 from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +28,8 @@ class Entry(NamedTuple):
 
 
 entries: dict[Hashable, Entry] = {}
+# While `as_one_call` watches: the results and the launches of each op so far.
+_steps: ContextVar[list[Any] | None] = ContextVar("steps", default=None)
 
 
 def launch_all(target: Target, config: Any, device: torch.device, launches: list[Launch]) -> None:
@@ -72,7 +75,7 @@ class Signature:
     def replay(self) -> list[torch.Tensor] | None:
         """The op's results, if this call can replay an earlier one's launches."""
         entry, tensors, addresses = self.entry, self._tensors, self._addresses
-        if not (entry and entry.replays):
+        if not (entry and entry.replays) or _steps.get() is not None:
             return None
         first, given = tensors[0], len(tensors)
         device = first.get_device()
@@ -88,17 +91,50 @@ class Signature:
         return tensors[given : given + entry.results]
 
     def remember(
-        self, work: object, path: Path, results: Sequence[torch.Tensor], launches: Sequence[Launch]
+        self,
+        work: object,
+        path: Path,
+        results: Sequence[torch.Tensor],
+        launches: Sequence[Launch],
+        scratch: Sequence[torch.Tensor] = (),
     ) -> None:
+        if (steps := _steps.get()) is not None:
+            steps.append((results, launches))
         if self.entry:
             return
-        buffers = [*results, *(x for launch in launches for x in launch.scratch)]
+        buffers = [*results, *scratch, *(x for launch in launches for x in launch.scratch)]
         sources = [_sources(launch, [*self._tensors, *buffers]) for launch in launches]
         replays = [] if None in sources else list(map(self._key[1].replay, launches, sources))
         if len(entries) >= _MOST_ENTRIES:
             entries.clear()
         allocators = list(map(self._key[1].allocator, buffers))
         entries[self._key] = Entry(work, path, replays, allocators, len(results))
+
+
+def as_one_call(target: Target, function: Callable[..., torch.Tensor], *args: Any) -> torch.Tensor:
+    """For a function that calls several of our ops, and changes no tensor in place.
+
+    What any other op computes is a copy, so a function that needs one is never replayed.
+    """
+    if record.is_on():  # each op must note its own path
+        return function(*args)
+    signature = Signature(function, target, args)
+    if results := signature.replay():
+        return results[0]
+    if signature.entry:
+        return function(*args)
+    undo = _steps.set(steps := list[Any]())
+    try:
+        result = function(*args)
+    finally:
+        _steps.reset(undo)
+    is_whole = (
+        steps and all(x for _, x in steps) and steps[-1][0][0].data_ptr() == result.data_ptr()
+    )
+    launches = [launch for _, launches in steps for launch in launches] if is_whole else []
+    scratch = [x for results, _ in steps[:-1] for x in results]
+    signature.remember("", Path("triton"), [result], launches, scratch)
+    return result
 
 
 # torch.Tensor's metaclass makes `isinstance` slow to say no.

@@ -37,6 +37,10 @@ def record() -> Iterator[list[Record]]:
         del _open[id(entries)]
 
 
+def is_on() -> bool:
+    return bool(_open) or _log.isEnabledFor(logging.DEBUG)
+
+
 def note(op: object, recipe: str, path: str, reason: str, tile: object = None) -> None:
     _log.debug("%s, %s: %s, %s", op, recipe, path, reason)
     if threading.current_thread().name.startswith(CHECK_THREAD):
@@ -47,6 +51,6 @@ def note(op: object, recipe: str, path: str, reason: str, tile: object = None) -
 
 def note_path(op: object, work: Gemm | str, path: Path, kind: str | None = None) -> None:
     """`work` is a GEMM, or a recipe's name."""
-    if _open or _log.isEnabledFor(logging.DEBUG):
+    if is_on():
         recipe = work if isinstance(work, str) else work.recipe
         note(op, recipe, kind or path.kind, path.reason, getattr(path.config, "tile", path.config))

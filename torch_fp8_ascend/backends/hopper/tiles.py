@@ -151,7 +151,7 @@ _PROLOGUE = (_short(16, 64, 128, (1.0, 1.5), 3),)
 # A gated or quantising GEMM may hold two accumulators, so it gets no larger tile than these.
 # They serve where no tile above can, and their costs are not measured.
 _LAYER = (
-    _tile(16, 128, 128, (2.0, 3.0), 3, tma_load=False),
+    _short(16, 128, 128, (2.0, 3.0), 3),
     _tile(64, 128, 128, (5.0,), 3, num_warps=8, tma_load=False),
 )
 
