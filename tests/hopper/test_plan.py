@@ -1,5 +1,7 @@
 """Which tile and switches Hopper gets."""
 
+import itertools
+
 import pytest
 from expecttest import assert_expected_inline
 
@@ -37,6 +39,16 @@ def test_every_tile_that_a_version_1_tuning_file_can_name_is_still_offered():
         assert tuning_names(plans(HOPPER, 64, recipes=DEEPSEEK, **layout)) >= blocks
     mx = plans(HOPPER, 64, recipes=MX, scales_in_fours=True)
     assert tuning_names(mx) >= {"16 64 32 4 2", "64 128 32 4 2"}
+
+
+@pytest.mark.parametrize(("recipes", "span"), [(DEEPSEEK, 128), (MX, 32)])
+def test_a_step_of_a_portable_loop_is_one_block(recipes, span):
+    """It takes one scale for each step, so a longer step would give wrong numbers."""
+    flags = "aligned", "a_computed", "scales_k_major", "scales_in_fours"
+    for m, values in itertools.product((1, 16, 4096), itertools.product((False, True), repeat=4)):
+        configs = plans(HOPPER, m, recipes=recipes, **dict(zip(flags, values, strict=True)))
+        tiles = [x.tile.exact if x.tile.unpacks else x.tile for x in configs]
+        assert {x.k for x in tiles if x.loop == "portable"} == {span}
 
 
 def test_mx_goes_from_diagonal_to_folding_to_unpacked():

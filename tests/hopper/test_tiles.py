@@ -141,9 +141,10 @@ def test_mx_scales_that_do_not_start_a_word_are_read_as_bytes(monkeypatch):
     [
         (Gemms(3, 2 * 256, 400, DEEPSEEK), "1x128"),
         (Gemms(3, 2 * 72, 256, MX, ("pairs",) * 2), "1x32"),
+        (Gemms(1, 2 * 72, 128, MX, ("pairs",) * 2, "quantized"), "1x32"),
         (Gemms(19, 2 * 136, 400, bias=BF16), None),
     ],
-    ids=["128-block", "MX", "rowwise"],
+    ids=["128-block", "MX", "MX, which quantises its input", "rowwise"],
 )
 def test_a_gated_decode_is_one_template(monkeypatch, gemms, recipe):
     set_target(monkeypatch, TARGET)

@@ -180,7 +180,7 @@ def _tiles(request: Request, multiply: Multiply) -> tuple[HopperTile, ...]:
         return _IRREGULAR
     if request.prologue_rows:
         is_long = request.prologue_rows == 1 and suits_tma and not gemm.span
-        return _ONE_ROW_PROLOGUE if is_long else _PROLOGUE
+        return _ONE_ROW_PROLOGUE if is_long else _in_steps(_PROLOGUE, request)
     if not suits_tma:
         return _in_steps(_IRREGULAR, request)
     both_have_blocks = multiply == "fp8" and gemm.a.recipe.span  # an expert's static input has none
