@@ -22,7 +22,12 @@ def report(folder: Path) -> str:
     machines = "; ".join(sorted({x.machine for x in found}))
     if any(x.case == plot.CASE and x.job.startswith("scaled_mm") for x in found):
         plot.draw(found, machines, folder / "roofline.png")
-    text = f"{machines}\n\n{results.table(found)}\n"
+    techniques = [x for x in found if x.peer == results.WITHOUT]
+    tables = (
+        results.table([x for x in found if x.peer != results.WITHOUT]),
+        results.gains(techniques),
+    )
+    text = "\n\n".join([machines, *tables]) + "\n"
     (folder / "table.md").write_text(text)
     return text
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 MEMORY_LIMIT = 0.9  # of an elementwise kernel's bandwidth
+WITHOUT = "without it"  # the peer of a technique
 
 
 @dataclass
@@ -62,8 +63,8 @@ def _ratio(values: Sequence[float], summary: Callable[[Sequence[float]], float])
 
 def table(results: Sequence[Result]) -> str:
     """Geometric means. A case at the memory's limit counts for the worst, but not for the mean."""
-    heads = "Work", "Peer", "Default", "Worst", "Our kernels alone", "Worst", "Cases"
-    heads += "At the limit", "Against bf16", "Peak memory"  # type: ignore[assignment]
+    heads = ["Work", "Peer", "Default", "Worst", "Our kernels alone", "Worst", "Cases"]
+    heads += "At the limit", "Against bf16", "Peak memory"
     lines = [f"| {' | '.join(heads)} |", "|---" * len(heads) + "|"]
     for row in dict.fromkeys((x.work, x.peer) for x in results):
         cases, cells = [x for x in results if (x.work, x.peer) == row], [*row]
@@ -76,4 +77,14 @@ def table(results: Sequence[Result]) -> str:
         cells.append(_ratio(against_bf16, statistics.geometric_mean))
         cells.append(_ratio([x.peak_memory for x in cases if x.peak_memory], max))
         lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def gains(results: Sequence[Result]) -> str:
+    lines = ["| Technique and call | Time without it | At most |", "|---|---|---|"]
+    for work in sorted({x.work for x in results}):
+        ratios = [x.peer_us / x.default_us for x in results if x.work == work and x.peer_us]
+        lines.append(
+            f"| {work} | {_ratio(ratios, statistics.geometric_mean)} | {_ratio(ratios, max)} |"
+        )
     return "\n".join(lines)

@@ -12,7 +12,7 @@ import torch
 import torch_fp8_ascend as fp8
 from benchmarks import blocks, mlp, mx, scaled_mm, timing, workers
 from benchmarks.race import Function, Race
-from benchmarks.results import Result
+from benchmarks.results import WITHOUT, Result
 from benchmarks.shapes import LAYERS
 from torch_fp8_ascend import backends
 from torch_fp8_ascend.backends.hopper import builder, mainloops, operands, target, tiles
@@ -129,12 +129,12 @@ def run(name: str) -> Iterator[Result]:
         else:
             race, function = _prepared(kind, m, *LAYERS[_MODEL][layer])
         enter = race.enter_compiled if kind == "MLP" else race.enter
-        for side, switch in ("without it", switch_off()), ("default", contextlib.nullcontext()):
+        for side, switch in (WITHOUT, switch_off()), ("default", contextlib.nullcontext()):
             with _planned_afresh(switch):
                 enter("alone", function)
             race.graphs[side] = race.graphs.pop("alone")
         race.peaks.clear()
-        yield race.result(f"`{name}`: {kind}, M = {m}", "without it", layer, m)
+        yield race.result(f"`{name}`: {kind}, M = {m}", WITHOUT, layer, m)
 
 
 def jobs() -> dict[str, workers.Job]:
