@@ -34,7 +34,7 @@ class HopperTile(Tile):
     @property
     def is_brief(self) -> bool:
         """Whether its kernel is so short that the next one should start beside it."""
-        return self.m <= DECODE_ROWS or self.ahead > 0
+        return self.m <= DECODE_ROWS
 
 
 @dataclass(frozen=True, kw_only=True)
