@@ -39,7 +39,7 @@ DIVIDE: Any = None
 MX_SCALE: Any = None
 # gemm/scales.py: the MX scales of a block of A.
 CODES_A: Any = None
-# gemm/unpacking.py: gives the scales of all the blocks that a pass takes at a time.
+# unpacking/passes.py: gives the scales of all the blocks that a pass takes at a time.
 SPAN_SCALES: Any = None
-# gemm/unpacking.py: gives a positive number if any program of the passes raised its flag.
+# unpacking/passes.py: gives a positive number if any program of the passes raised its flag.
 ANY_RAISED: Any = None

@@ -8,7 +8,7 @@ from torch_fp8_ascend.kernels.config import GemmConfig
 from torch_fp8_ascend.kernels.gemm.builder import GemmBuilder
 from torch_fp8_ascend.kernels.gemm.dots import fp8_dot
 from torch_fp8_ascend.kernels.gemm.operands import load_k_major
-from torch_fp8_ascend.kernels.gemm.unpacking_builder import UnpackingBuilder
+from torch_fp8_ascend.kernels.unpacking.builder import UnpackingBuilder
 from torch_fp8_ascend.scaling.describe import Gemm
 
 

@@ -14,13 +14,14 @@ from torch_fp8_ascend.backends.hopper.tiles import (
 )
 from torch_fp8_ascend.kernels.assembly import Function, assemble
 from torch_fp8_ascend.kernels.config import GemmConfig
-from torch_fp8_ascend.kernels.gemm import epilogues, unpacking
+from torch_fp8_ascend.kernels.gemm import epilogues
 from torch_fp8_ascend.kernels.gemm.builder import Fusion, GemmBuilder
 from torch_fp8_ascend.kernels.gemm.dots import upcast_dot
 from torch_fp8_ascend.kernels.gemm.mainloops import block_loop, plain_loop
 from torch_fp8_ascend.kernels.gemm.scale_transpose import along_rows
-from torch_fp8_ascend.kernels.gemm.unpacking_builder import UnpackingBuilder
 from torch_fp8_ascend.kernels.launch import Launch
+from torch_fp8_ascend.kernels.unpacking.builder import UnpackingBuilder
+from torch_fp8_ascend.kernels.unpacking.passes import any_raised_at_once
 from torch_fp8_ascend.scaling.describe import Gemm, Operand
 from torch_fp8_ascend.scaling.inputs import Inputs
 
@@ -138,7 +139,7 @@ class HopperBuilder(GemmBuilder):
 
 class HopperUnpackingBuilder(UnpackingBuilder):
     pass_programs = 8  # only more threads keep more loads in flight
-    any_raised = unpacking.any_raised_at_once
+    any_raised = any_raised_at_once
 
     def wide_builder(self, gemm: Gemm, config: GemmConfig) -> GemmBuilder:
         return HopperBuilder(gemm, replace(config, multiply="fp8"))  # nothing is left to upcast

@@ -7,9 +7,14 @@ import torch
 
 from torch_fp8_ascend.kernels.assembly import Function, assemble
 from torch_fp8_ascend.kernels.config import GemmConfig, UnpackedTile
-from torch_fp8_ascend.kernels.gemm import unpacking
 from torch_fp8_ascend.kernels.gemm.builder import Fusion, GemmBuilder
 from torch_fp8_ascend.kernels.launch import Launch
+from torch_fp8_ascend.kernels.unpacking.passes import (
+    any_raised_in_turn,
+    redo_kernel,
+    span_scales,
+    unpack_kernel,
+)
 from torch_fp8_ascend.scaling.describe import Gemm, Operand
 from torch_fp8_ascend.scaling.inputs import Inputs, Tensors
 from torch_fp8_ascend.scaling.layouts import Grid
@@ -23,7 +28,7 @@ class UnpackingBuilder(GemmBuilder):
 
     tile: UnpackedTile
     pass_programs: int  # for each program of the GEMM
-    any_raised: Function = unpacking.any_raised_in_turn
+    any_raised: Function = any_raised_in_turn
 
     def wide_builder(self, gemm: Gemm, config: GemmConfig) -> GemmBuilder:
         raise NotImplementedError
@@ -32,7 +37,7 @@ class UnpackingBuilder(GemmBuilder):
         """A pass reads either operand through A's slots."""
         parts, slots = self.parts(), ("LOAD", "DECODE", "BLOCK_SCALE")
         own = {f"{x}_A": parts[f"{x}_{side.upper()}"] for x in slots}
-        return own | {"SPAN_SCALES": unpacking.span_scales}
+        return own | {"SPAN_SCALES": span_scales}
 
     def launches(
         self, inputs: Inputs, out: torch.Tensor, fusion: Fusion | None = None
@@ -53,7 +58,7 @@ class UnpackingBuilder(GemmBuilder):
             return launches
         exact = GemmBuilder(gemm, replace(config, tile=self.tile.exact))
         flags = {f"flags_{x}": passes.get(x, passes["b"]).scratch[1] for x in "ab"}
-        kernel = assemble(unpacking.redo_kernel, ANY_RAISED=self.any_raised, **exact.parts())
+        kernel = assemble(redo_kernel, ANY_RAISED=self.any_raised, **exact.parts())
         constants = exact.constants() | {"FLAGS": len(flags["flags_b"])}
         grid = config.max_programs, 1, 1
         return [*launches, Launch(kernel, grid, **flags, **given, **constants)]
@@ -64,7 +69,7 @@ class UnpackingBuilder(GemmBuilder):
         scratch = [data.new_empty(data.shape, dtype=dtype)]
         scratch += [data.new_empty(programs, dtype=torch.int32)] if gemm.span else []
         return Launch(
-            assemble(unpacking.unpack_kernel, **self.pass_parts(side)),
+            assemble(unpack_kernel, **self.pass_parts(side)),
             (programs, 1, 1),
             scratch,
             x=data,

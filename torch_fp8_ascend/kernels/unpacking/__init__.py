@@ -1,0 +1,1 @@
+"""A GEMM whose operands are first unpacked into 16 bits."""
