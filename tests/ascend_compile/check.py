@@ -16,9 +16,9 @@ from tests.processes import DOUBLE, ROOT, run
 CORES = {A950: "36", A910B: "20"}
 # Each share is collected by a process of its own.
 SHARES = (
-    (A950, "gemm", "eager_op", "grouped", "block", "dot_scaled", "layer", "cast"),
+    (A950, "gemm", "eager_op", "grouped", "block", "dot_scaled", "layer", "cast", "gradient"),
     (A950, "core", "fusion", "block_fusion", "fallback", "unpacked", "experts", "routing"),
-    (A910B, "core", "byte", "unpacked", "experts", "routing", "layer", "cast"),
+    (A910B, "core", "byte", "unpacked", "experts", "routing", "layer", "cast", "gradient"),
 )
 
 

@@ -76,6 +76,18 @@ def experts_jobs():
         yield from (described(x, "experts, dot_scaled") for x in launches[1::2])
 
 
+def gradient_jobs():
+    """The GEMM in fp32, both ways, with each kind of scale and each order of the weights."""
+    for recipe, order in (
+        *((x, "rows") for x in ("rowwise", "128x128", "1x32")),
+        *((x, "columns") for x in ("tensorwise", "1x128", "1x32")),
+    ):
+        args = drawn(recipe=recipe, activations="weight_only", styles=(Style(order),) * 2).args
+        launches = at_tile(0, torch.ops.fp8_ascend.fused_experts_backward, args[0], *args)
+        for launch, way in zip(launches, ("forward", "backward"), strict=False):
+            yield described(launch, f"experts in fp32, {way}, {recipe} by {order}")
+
+
 def every_expert_tile_jobs():
     for recipe, activations in itertools.product(RECIPES, ("dynamic", "static", "weight_only")):
         case = drawn(recipe=recipe, activations=activations)

@@ -36,11 +36,14 @@ if __name__ == "__main__":
     with (
         mock.patch.object(Launch, "run", compile_for_hopper),
         mock.patch.object(Signature, "remember"),
+        mock.patch("torch_fp8_ascend.backends.target_for", lambda _: hopper(132)),
         mock.patch("torch.accelerator.device_index"),
     ):
         for changes in {}, {"recipe": "rowwise"}, {"recipe": "1x32", "activations": "weight_only"}:
             case = dataclasses.replace(MIXTURE, **changes).draw(random.Random(0))
             experts.fused_experts(hopper(132), experts.Arguments(*case.args))
+            weight_only = (*case.args[:9], "weight_only", None, None)
+            experts.gradients(case.args[0], experts.Arguments(*weight_only))
         for m, recipes in (4, ("rowwise",) * 2), (4096, ("1x128", "128x128")):
             case = Gemms(m, 4096, 256, recipes).draw(random.Random(0))
             gemm.scaled_mm(case.op, hopper(132), case.args, bind_v1)

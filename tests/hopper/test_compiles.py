@@ -18,7 +18,7 @@ def test_mixtures_and_dense_gemms_compile_and_fit_shared_memory():
     done = run(sys.executable, "-m", "tests.hopper.offline", cwd=ROOT)
     assert done.returncode == 0, done.stderr[-3000:]
     kernels, most = map(int, done.stdout.split())
-    assert kernels == 4 + 5 + 4 + 2 and most <= 227 * 1024
+    assert kernels == 4 + 5 + 4 + 3 * 3 + 2 and most <= 227 * 1024
 
 
 @pytest.mark.no_cuda

@@ -5,7 +5,6 @@ import math
 import random
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 
@@ -18,7 +17,6 @@ from torch_fp8_ascend.backends import planner
 from torch_fp8_ascend.runtime import launch_cache
 from torch_fp8_ascend.testing.buffers import Style
 from torch_fp8_ascend.testing.conversions import RECIPES
-from torch_fp8_ascend.testing.formats import values
 from torch_fp8_ascend.testing.mixtures import Mixtures
 
 SMALL = Mixtures(tokens=5, top_k=3, experts=4, hidden=200, intermediate=168)
@@ -135,38 +133,6 @@ def test_scratch_memory_is_in_proportion_to_the_tokens_routed():
     # For each pair: two FP8 rows with a scale each, its result, its place and its weight.
     assert scratch() == 15 * (2 * (128 + 4) + 256 + 8) + 4 * 4
     assert scratch(experts=30) - scratch() == 26 * 4
-
-
-def test_an_fp32_input_is_not_rounded_for_weight_only_kernels():
-    case = drawn(activations="weight_only", dtypes=(FP32, E4M3, FP32, torch.int64))
-    with fp8.record() as notes:
-        case.check(case())
-    assert notes[0].path == "torch" and "fp32" in notes[0].reason
-
-
-def test_gradients_are_those_of_the_dequantised_mixture():
-    dtypes = FP32, E4M3, FP32, torch.int64
-    x, w13, s13, w2, s2, router, ids = drawn(recipe="rowwise", dtypes=dtypes).args[:7]
-    leaves = [y.clone().requires_grad_() for y in (x, router)]
-    grad, options = torch.randn(x.shape), {"recipe": "rowwise", "activations": "weight_only"}
-    out = fp8.fused_experts(leaves[0], w13, s13, w2, s2, leaves[1], ids, **options)
-    out.backward(grad.to(DEVICE))
-
-    def mixture(x, router, first, second, act_fn):
-        chosen = (ids.cpu()[..., None] == torch.arange(len(w2))) * router[..., None]
-        gate, up = torch.einsum("th,eih->tei", x, first).chunk(2, -1)
-        return torch.einsum("tke,tei,ehi->th", chosen, act_fn(gate) * up, second)
-
-    given = values(x), values(router), values(w13) * values(s13), values(w2) * values(s2)
-    exact, sizes = (
-        [torch.tensor(f(y), requires_grad=True) for y in given] for f in (np.array, abs)
-    )
-    mixture(*exact, torch.nn.functional.silu).backward(grad.double())
-    # On magnitudes, with the steepest slope, the same sums bound every term.
-    mixture(*sizes, lambda gate: 1.1 * gate).backward(grad.abs().double())
-    for found, right, size in zip(leaves, exact, sizes, strict=False):
-        error = (found.grad.cpu() - right.grad).abs()
-        assert (error <= (200 + 3 * 168) * 2.0**-24 * size.grad).all() and right.grad.any()
 
 
 def test_it_compiles_whole_with_a_gradient():

@@ -1,6 +1,8 @@
 """On a chip that computes wrongly, results stay right."""
 
+import os
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -137,6 +139,21 @@ def test_a_faulty_path_of_a_mixture_gives_way(faults, fault, recipe, cure):
     result, note, (warning,) = run("eager", case.op, *case.args)
     case.check([result])
     assert note.path == "triton" and cure in note.reason and "a mixture of experts" in warning
+
+
+@on_double
+@pytest.mark.parametrize("fault", [None, "large-tile"])
+def test_the_gemms_of_a_mixtures_gradient_are_checked(faults, restart, fault):
+    mixture = Mixtures(4, 1, 2, 64, 32, "rowwise", activations="weight_only", routing="random")
+    call = randn(4, 64, dtype=BF16), *mixture.draw(random.Random(1)).on("npu").args
+    faults.add(fault)
+    results, note, warned = run("eager", torch.ops.fp8_ascend.fused_experts_backward, *call)
+    assert (note.path, len(warned)) == (("torch", 1) if fault else ("triton", 0))
+    assert all("the experts' GEMM in fp32" in x for x in warned)
+    faults.clear()
+    with mock.patch.dict(os.environ, TORCH_FP8_ASCEND_FORCE="torch"):
+        right = torch.ops.fp8_ascend.fused_experts_backward(*call)
+    torch.testing.assert_close(results, right)
 
 
 @on_double

@@ -121,6 +121,13 @@ def plan_blocks(target: Target, k: int, recipe: Recipe) -> RowConfig:
     return RowConfig(rows, width, True, unit.programs, emulated, slow_where=unit.slow_where)
 
 
+def plan_fp32_gemm(target: Target, recipe: Recipe, k_major: bool, backward: bool) -> GemmConfig:
+    """The weight's columns are K, or N in a backward pass. A step's lie under one scale."""
+    (m, n, k), span = target.fp32_tile, recipe.span or 128
+    tile = Tile(m, *((min(n, span), k) if backward else (n, min(k, span))), cost=(1.0,))
+    return GemmConfig(tile, target.cores, "emulated", True, k_major)  # every chip can decode bytes
+
+
 def plan_routing(target: Target, experts: int, pairs: int, k: int) -> RoutingConfig:
     lanes = max(32, 1 << (experts - 1).bit_length())
     width = min(_ROUTING_BLOCK, max(128, 1 << (k - 1).bit_length()))

@@ -62,6 +62,7 @@ class Target:
     # K, times the operations on each element, up to which every program of a decode GEMM
     # quantises A for itself. Past that, a kernel of its own does it once.
     inline_quantize_limit: float = math.inf
+    fp32_tile: tuple[int, int, int] = (128, 128, 128)  # of a GEMM that dequantises its weight
     grouped_templates: bool = True
     activates_apart: bool = False  # its builder of experts also has `ungated`
     launch_cost: float = math.inf  # in the unit of `cost` times K, for weighing what fusion saves

@@ -8,7 +8,6 @@ from torch.nn.functional import ScalingType
 from torch_fp8_ascend import backends
 from torch_fp8_ascend.ops.library import define
 from torch_fp8_ascend.ops.shortcut import is_plain_eager
-from torch_fp8_ascend.reference import experts as reference
 from torch_fp8_ascend.runtime import experts
 from torch_fp8_ascend.runtime.experts import Arguments
 from torch_fp8_ascend.scaling.layers import read_mixture
@@ -80,7 +79,7 @@ def _fake_forward(*args: Any) -> torch.Tensor:
 
 
 def _backward(grad: torch.Tensor, *args: Any) -> Pair:
-    return reference.gradients(read_mixture(*args), grad, *Arguments(*args).for_reference)
+    return experts.gradients(grad, Arguments(*args))
 
 
 def _fake_backward(grad: torch.Tensor, *args: Any) -> Pair:

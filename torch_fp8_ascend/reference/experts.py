@@ -1,6 +1,8 @@
-"""A mixture of experts in plain torch ops, expert by expert. This waits for the device."""
+"""A mixture of experts and its gradients, in plain torch ops."""
 
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -31,90 +33,89 @@ class Projection(NamedTuple):
     input_scale: torch.Tensor | None
 
 
-def experts(
-    mixture: Mixture,
-    x: torch.Tensor,
-    first: Projection,
-    second: Projection,
-    topk_weights: torch.Tensor,
-    topk_ids: torch.Tensor,
-) -> torch.Tensor:
-    pairs = x.new_zeros(mixture.pairs, mixture.hidden)
-    for expert, chosen in _routed(mixture, topk_ids):
-        run = _mlp(mixture, x[chosen // mixture.top_k], first, second, expert)
-        pairs[chosen] = (run.result * topk_weights.flatten()[chosen, None]).to(x.dtype)
-    return _by_token(mixture, pairs)
+@dataclass
+class SortedMixture:
+    """The pairs of a token and an expert, sorted by expert. Those of other ranks come last.
 
+    Their rows may hold anything, and no step mixes two rows before `_unsorted` has cleared them.
+    """
 
-def gradients(
-    mixture: Mixture,
-    grad: torch.Tensor,
-    x: torch.Tensor,
-    first: Projection,
-    second: Projection,
-    topk_weights: torch.Tensor,
-    topk_ids: torch.Tensor,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Of x and of `topk_weights`. Rounding to FP8 counts as exact."""
-    of_pairs = x.new_zeros(mixture.pairs, mixture.hidden)
-    of_weights = topk_weights.new_zeros(mixture.pairs)
-    act_fn, act_fn_backward = ACT_FNS[mixture.act_fn]
-    for expert, chosen in _routed(mixture, topk_ids):
-        tokens = chosen // mixture.top_k
-        run, own = _mlp(mixture, x[tokens], first, second, expert), grad[tokens].float()
-        of_weights[chosen] = (own * run.result).sum(1).to(of_weights.dtype)
-        of_gated = _mm(own * topk_weights.flatten()[chosen, None], run.w2)
-        gate, up = run.gate.float(), run.up.float()
+    mixture: Mixture
+    x: torch.Tensor
+    first: Projection
+    second: Projection
+    topk_weights: torch.Tensor
+    topk_ids: torch.Tensor
+
+    def __post_init__(self) -> None:
+        ids, experts = self.topk_ids.flatten(), self.mixture.experts
+        self.is_routed = (ids >= 0) & (ids < experts)
+        # An NPU sorts integers on its slow AI CPU, and CANN lists no searchsorted for a 950.
+        keys, self.order = torch.where(self.is_routed, ids, experts).float().sort(stable=True)
+        each = torch.arange(experts, dtype=torch.float32, device=ids.device)
+        self.offs = (keys <= each[:, None]).sum(1, dtype=torch.int32)
+        self.tokens = self.order // self.mixture.top_k
+        self.weights = self.topk_weights.flatten()[self.order, None].float()
+
+    def output(self) -> torch.Tensor:
+        hidden = self._first_half()[2]
+        return self._by_token(self.product(hidden, self.second) * self.weights)
+
+    def gradients(self, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Of x and of `topk_weights`. Rounding to FP8 counts as exact."""
+        act_fn, act_fn_backward = ACT_FNS[self.mixture.act_fn]
+        gate, up, hidden = (x.float() for x in self._first_half())
+        unweighted = self.product(grad.float()[self.tokens], self.second, backward=True)
+        of_weights = self._unsorted((unweighted * hidden).sum(1, keepdim=True))
+        of_gated = unweighted * self.weights
         of_both = torch.cat([act_fn_backward(of_gated * up, gate), of_gated * act_fn(gate)], 1)
-        of_pairs[chosen] = _mm(of_both, run.w13).to(x.dtype)
-    return _by_token(mixture, of_pairs), of_weights.view(topk_weights.shape)
+        of_x = self._by_token(self.product(of_both, self.first, backward=True))
+        return of_x, of_weights.view(self.topk_weights.shape).to(self.topk_weights.dtype)
+
+    def product(self, rows: torch.Tensor, of: Projection, backward: bool = False) -> torch.Tensor:
+        return plain_product(rows, of.weight, of.scale, self.offs, self.mixture.recipe, backward)
+
+    def through_fp8(self, rows: torch.Tensor, static: torch.Tensor | None) -> torch.Tensor:
+        """In fp32, the values that these rows have once they are quantised."""
+        recipe = self.mixture.input_recipe
+        if static is None:
+            return reference.dequantize(*reference.quantize(rows, recipe, _E4M3), recipe)
+        scale = static.reshape(1, 1)
+        return codecs.decode(reference.cast(rows, scale, _E4M3), _E4M3) * scale
+
+    def _first_half(self) -> tuple[torch.Tensor, ...]:
+        """Gate, up, and the second GEMM's input."""
+        rows = self._input(self.x, self.first)[self.tokens]
+        gate, up = self.product(rows, self.first).to(self.x.dtype).chunk(2, 1)
+        return gate, up, self._input(ACT_FNS[self.mixture.act_fn][0](gate) * up, self.second)
+
+    def _input(self, rows: torch.Tensor, of: Projection) -> torch.Tensor:
+        is_wide = self.mixture.activations == "weight_only"
+        return rows.float() if is_wide else self.through_fp8(rows, of.input_scale)
+
+    def _unsorted(self, rows: torch.Tensor) -> torch.Tensor:
+        rows = torch.empty_like(rows).index_put_((self.order,), rows)
+        return torch.where(self.is_routed[:, None], rows, 0)
+
+    def _by_token(self, rows: torch.Tensor) -> torch.Tensor:
+        pairs = self._unsorted(rows.to(self.x.dtype)).unflatten(0, self.topk_ids.shape)
+        return pairs.float().sum(1).to(self.x.dtype)
 
 
-def _routed(mixture: Mixture, topk_ids: torch.Tensor) -> Iterator[tuple[int, torch.Tensor]]:
-    """Each expert that has tokens, and its places in the flattened ids."""
-    ids = topk_ids.flatten().cpu()
-    for expert in ids[(ids >= 0) & (ids < mixture.experts)].unique().tolist():
-        yield expert, (ids == expert).nonzero().flatten().to(topk_ids.device)
-
-
-def _by_token(mixture: Mixture, pairs: torch.Tensor) -> torch.Tensor:
-    by_token = pairs.view(mixture.tokens, mixture.top_k, mixture.hidden)
-    return by_token.float().sum(1).to(pairs.dtype)
-
-
-class _Run(NamedTuple):
-    """One expert's fp32 weights, and what it makes of its tokens."""
-
-    w13: torch.Tensor
-    w2: torch.Tensor
-    gate: torch.Tensor
-    up: torch.Tensor
-    result: torch.Tensor
-
-
-def _mlp(
-    mixture: Mixture, rows: torch.Tensor, first: Projection, second: Projection, expert: int
-) -> _Run:
-    is_shared = mixture.recipe is Recipe.TENSORWISE
-    w13, w2 = (
-        reference.dequantize(weight[expert], scale if is_shared else scale[expert], mixture.recipe)
-        for weight, scale, _ in (first, second)
-    )
-    gate, up = _mm(_rounded(mixture, rows, first.input_scale), w13.t()).to(rows.dtype).chunk(2, 1)
-    gated = ACT_FNS[mixture.act_fn][0](gate) * up
-    return _Run(w13, w2, gate, up, _mm(_rounded(mixture, gated, second.input_scale), w2.t()))
-
-
-def _mm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    return torch.mm(a, b, out=a.new_empty(len(a), b.shape[1]))  # `out` keeps autocast away
-
-
-def _rounded(mixture: Mixture, rows: torch.Tensor, static: torch.Tensor | None) -> torch.Tensor:
-    """In fp32, the values that a GEMM takes these rows for."""
-    recipe = mixture.input_recipe
-    if mixture.activations == "weight_only":
-        return rows.float()
-    if static is None:
-        return reference.dequantize(*reference.quantize(rows, recipe, _E4M3), recipe)
-    scale = static.reshape(1, 1)
-    return codecs.decode(reference.cast(rows, scale, _E4M3), _E4M3) * scale
+def plain_product(
+    rows: torch.Tensor,
+    weight: torch.Tensor,
+    scale: torch.Tensor,
+    offs: torch.Tensor,
+    recipe: Recipe,
+    backward: bool,
+) -> torch.Tensor:
+    """Each expert's rows by its weight, transposed unless `backward`. This waits for the device."""
+    out = rows.new_zeros(len(rows), weight.shape[2 if backward else 1])
+    for expert, (start, stop) in enumerate(itertools.pairwise([0, *offs.tolist()])):
+        if start < stop:
+            own = scale if recipe is Recipe.TENSORWISE else scale[expert]
+            wide = reference.dequantize(weight[expert], own, recipe)
+            # `out` also keeps autocast away.
+            torch.mm(rows[start:stop], wide if backward else wide.t(), out=out[start:stop])
+    return out

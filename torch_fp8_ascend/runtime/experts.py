@@ -13,14 +13,14 @@ from torch_fp8_ascend.backends.request import DECODE_ROWS, Request
 from torch_fp8_ascend.backends.target import Target
 from torch_fp8_ascend.kernels.config import ExpertsConfig
 from torch_fp8_ascend.kernels.launch import Launch
-from torch_fp8_ascend.reference import experts as reference
-from torch_fp8_ascend.reference.experts import Projection
+from torch_fp8_ascend.reference.experts import Projection, SortedMixture
 from torch_fp8_ascend.runtime import gemm_execution, record, selector
 from torch_fp8_ascend.runtime.conversion import Conversion
 from torch_fp8_ascend.runtime.launch_cache import Signature, launch_all
 from torch_fp8_ascend.runtime.paths import PLAIN_TORCH, Path, levels
 from torch_fp8_ascend.runtime.settings import Settings
 from torch_fp8_ascend.runtime.strides import as_rows, vector
+from torch_fp8_ascend.runtime.unfused_experts import UnfusedMixture
 from torch_fp8_ascend.runtime.verdicts import Check
 from torch_fp8_ascend.scaling.call import Call, Scaling
 from torch_fp8_ascend.scaling.describe import Gemm, Operand
@@ -35,6 +35,7 @@ from torch_fp8_ascend.testing.mixtures import Mixtures
 
 _OP, _E4M3 = "fp8_ascend.fused_experts", torch.float8_e4m3fn
 _EXPERTS_CHECKED = 4
+_MOST_PAIRS = 2**24
 
 
 class Arguments(NamedTuple):
@@ -59,7 +60,7 @@ class Arguments(NamedTuple):
         return first, Projection(self.w2, self.w2_scale, self.w2_input_scale)
 
     @property
-    def for_reference(self) -> tuple[Any, ...]:
+    def tensors(self) -> tuple[Any, ...]:
         return self.x, *self.projections, self.topk_weights, self.topk_ids
 
 
@@ -68,9 +69,12 @@ def fused_experts(target: Target, args: Arguments) -> torch.Tensor:
     if results := signature.replay():
         return results[0]
     mixture = read_mixture(*args)
-    if 0 in (mixture.pairs, mixture.experts, mixture.hidden, mixture.intermediate):
+    if mixture.is_empty:
         record.note(_OP, args.recipe, "torch", "a size is 0")
         return args.x.new_zeros(args.x.shape)
+    if reason := _why_unfused(mixture):
+        record.note(_OP, args.recipe, "torch", f"torch ops around GEMMs in fp32, as {reason}")
+        return UnfusedMixture(mixture, *args.tensors).output()
     inputs, (first, second) = _lay_out(mixture, args)
     routing = args.topk_ids.dtype, args.topk_weights.dtype
     work = EagerExperts(target, args.x.device, mixture, first, second, *routing)
@@ -78,6 +82,20 @@ def fused_experts(target: Target, args: Arguments) -> torch.Tensor:
     record.note_path(_OP, args.recipe, path)
     signature.remember(args.recipe, path, [out], launches)
     return out
+
+
+def gradients(grad: torch.Tensor, args: Arguments) -> tuple[torch.Tensor, torch.Tensor]:
+    """Of x and of `topk_weights`."""
+    mixture = read_mixture(*args)
+    if mixture.is_empty:
+        return args.x.new_zeros(args.x.shape), args.topk_weights.new_zeros(args.topk_ids.shape)
+    return UnfusedMixture(mixture, *args.tensors).gradients(grad)
+
+
+def _why_unfused(mixture: Mixture) -> str | None:
+    if mixture.activations == "weight_only" and mixture.dtype == torch.float32:
+        return "the fused kernels would round an fp32 input to 16 bits"
+    return "the fused kernels count tokens in fp32" if mixture.pairs > _MOST_PAIRS else None
 
 
 def _lay_out(mixture: Mixture, args: Arguments) -> tuple[Any, ...]:
@@ -120,12 +138,7 @@ class EagerExperts(selector.Work):
     router: torch.dtype
 
     def paths(self, chosen: Settings) -> Iterable[Path]:
-        mixture = self.mixture
-        if mixture.activations == "weight_only" and mixture.dtype == torch.float32:
-            return [Path("torch", reason="the kernels would round an fp32 input to 16 bits")]
-        if mixture.pairs > 2**24:
-            return [Path("torch", reason="the kernels count tokens in fp32")]
-        found = []
+        mixture, found = self.mixture, []
         for level in levels(self.target, chosen):
             routing = plan_routing(level, mixture.experts, mixture.pairs, mixture.hidden)
             between = self._between(level)
@@ -181,7 +194,7 @@ class EagerExperts(selector.Work):
     ) -> tuple[torch.Tensor, list[Launch]]:
         mixture, config, target = self.mixture, path.config, self.target
         if config is None:
-            return reference.experts(mixture, *args.for_reference), []
+            return SortedMixture(mixture, *args.tensors).output(), []
         divide = target.division("scale" if mixture.activations == "static" else "amax")
         build = target.experts_builder()(mixture, config, divide, vector(args.topk_ids), *inputs)
         out, rows = args.x.new_empty(args.x.shape), inputs[1].a

@@ -41,6 +41,10 @@ class Mixture:
         return self.tokens * self.top_k
 
     @property
+    def is_empty(self) -> bool:
+        return 0 in (self.pairs, self.experts, self.hidden, self.intermediate)
+
+    @property
     def input_recipe(self) -> Recipe:
         """One scale for all tokens would let one expert's outliers round another's input."""
         by_rows = self.recipe is Recipe.TENSORWISE

@@ -65,6 +65,25 @@ def projected(x: Interval, weight: Any, scales: Any, sums: str) -> Interval:
     return value, radius @ abs(weight).T + relative * largest
 
 
+def _of_expert(weight: Any, scale: Any, recipe: str, expert: int) -> Interval:
+    """Its weight, and a scale for each element."""
+    grid = values(scale if recipe == "tensorwise" else scale[expert])
+    grid = grid.reshape(len(grid) if grid.ndim else 1, -1)
+    return values(weight[expert]), oracle.per_element(grid, recipe, weight.shape[1:])
+
+
+def experts_product(
+    rows: Any, weight: Any, scale: Any, offs: Any, recipe: str, backward: bool
+) -> Expected:
+    """Each expert's rows by its dequantised weight, which is transposed unless `backward`."""
+    found = []
+    for expert, x in enumerate(np.split(values(rows), offs.tolist())[:-1]):
+        wide = np.multiply(*_of_expert(weight, scale, recipe, expert))
+        found.append(oracle.product(x, wide.T if backward else wide, 1.0, 1.0))
+    value, error = map(np.concatenate, zip(*found, strict=True))
+    return Expected(value, error, FP32)
+
+
 def mixture(
     x: Any,
     w13: Any,
@@ -92,17 +111,12 @@ def mixture(
             return rows
         return quantized(rows, of_inputs, None if static is None else static.item())
 
-    def of_expert(weight: Any, scale: Any, expert: int) -> Interval:
-        grid = values(scale if recipe == "tensorwise" else scale[expert])
-        grid = grid.reshape(len(grid) if grid.ndim else 1, -1)
-        return values(weight[expert]), oracle.per_element(grid, recipe, weight.shape[1:])
-
     ids, router = topk_ids.cpu().numpy(), values(topk_weights)
     rows = narrowed((values(x), values(x)), w13_input_scale)[0]
     total, error, largest = np.zeros((3, *x.shape))
     for expert in np.intersect1d(ids, range(len(w2))):
         tokens, slots = (ids == expert).nonzero()
-        weight, scales = of_expert(w13, w13_scale, expert)
+        weight, scales = _of_expert(w13, w13_scale, recipe, expert)
         if exact:
             both = oracle.product(rows[tokens], weight, 1.0, scales, "exact")
         else:
@@ -110,7 +124,7 @@ def mixture(
         halves = zip(*(np.hsplit(y, 2) for y in both), strict=True)
         gate, up = (Expected(value, bound, x.dtype) for value, bound in halves)
         hidden = narrowed(gated(gate, up, act_fn), w2_input_scale)
-        value, bound = projected(hidden, *of_expert(w2, w2_scale, expert), sums)
+        value, bound = projected(hidden, *_of_expert(w2, w2_scale, recipe, expert), sums)
         factor = router[tokens, slots, None]
         value, radius = _middle(Expected(value * factor, bound * abs(factor), x.dtype).ends())
         for into, term in ((total, value), (error, radius), (largest, abs(value) + radius)):

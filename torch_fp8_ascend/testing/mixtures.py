@@ -1,4 +1,4 @@
-"""Draws calls of `fused_experts`."""
+"""Draws calls of `fused_experts`, and of its GEMM in fp32."""
 
 import random
 from dataclasses import dataclass
@@ -35,13 +35,9 @@ class Mixtures:
         """With coarse data the first GEMM is exact, which keeps the bound on the whole tight."""
         wide, narrow, of_router, of_ids = self.dtypes
         experts, hidden, inner = self.experts, self.hidden, self.intermediate
-        weights = []
+        weights: list[torch.Tensor] = []
         for shape, style in zip(((2 * inner, hidden), (hidden, inner)), self.styles, strict=True):
-            stack = data.operand(narrow, (experts, *shape), kind, rng)
-            weights.append(placed(stack, style, rng, rows=1))
-            padded = experts, shape[0], shape[1] + -shape[1] % 64
-            grid = data.grid(self.recipe, padded, rng, range(124, 128))
-            weights.append(placed(data.pairs(grid) if self.recipe == "1x32" else grid, DENSE, rng))
+            weights += _stack(self.recipe, narrow, (experts, *shape), style, kind, rng)
         ids = torch.from_numpy(self._ids(rng)).to(of_ids)
         router = data.tensor_of(data.generator(rng).uniform(0.125, 1, ids.shape), of_router)
         static = [
@@ -80,3 +76,27 @@ class Mixtures:
         ids = draw.choice([*absent, *range(1, last), *range(1, last)], shape)
         ids[np.arange(self.tokens), draw.integers(self.top_k, size=self.tokens)] = last
         return ids
+
+
+def draw_product(
+    recipe: str, dtype: torch.dtype, style: Style, backward: bool, rows: int, rng: random.Random
+) -> Case:
+    """Arguments with no op: rows, weights, scales and offsets. The second expert is idle."""
+    stack = _stack(recipe, dtype, (3, 272, 176), style, "codes", rng)
+    x = placed(data.operand(FP32, (5 + rows, 272 if backward else 176), "normal", rng), DENSE, rng)
+    args = x, *stack, torch.tensor([5, 5, 5 + rows], dtype=torch.int32, device="cpu")
+    return Case(None, args, lambda _: [layers.experts_product(*args, recipe, backward)])
+
+
+def _stack(
+    recipe: str,
+    dtype: torch.dtype,
+    shape: tuple[int, ...],
+    style: Style,
+    kind: data.Kind,
+    rng: random.Random,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The experts' weights and their scales."""
+    weights = placed(data.operand(dtype, shape, kind, rng), style, rng, rows=1)
+    grid = data.grid(recipe, (*shape[:2], shape[2] + -shape[2] % 64), rng, range(124, 128))
+    return weights, placed(data.pairs(grid) if recipe == "1x32" else grid, DENSE, rng)

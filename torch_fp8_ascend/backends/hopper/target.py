@@ -155,6 +155,7 @@ def hopper(multiprocessors: int) -> Hopper:
         vendor=cublas,
         guards_alignment=True,
         inline_quantize_limit=limit,
+        fp32_tile=(64, 64, 16),  # an fp32 product holds its operands in registers
         grouped_templates=False,  # the eager kernel's descriptors are made on the host
         activates_apart=True,
         launch_cost=_LAUNCH,
