@@ -61,6 +61,9 @@ def scale(*shape):
     return to_device(torch.rand(shape) * 0.5 + 0.125)
 
 
+CUBES_ORDER = "k_major", "mn_major"  # in which `dot_scaled` takes A and B as they are
+
+
 def matrix(layout, rows, k, dtype):
     if layout == "expanded":
         return randn(1, k, dtype=dtype).expand(rows, k)
@@ -76,8 +79,9 @@ def gemm_inputs(m, n, k, dtypes=(E4M3, E4M3), layouts=("k_major", "k_major")):
 def block_call(
     version, size, recipes, layout="strided", dtypes=(E4M3, E4M3), data="k_major", reverse=False
 ):
-    """The arguments of v1 or v2 up to the scales."""
-    styles = {"styles": (STYLES[data],) * 2, "style_rest": STYLES["mn_major"] if reverse else BARE}
+    """The arguments of v1 or v2 up to the scales. `data` may be a pair, for A and B."""
+    orders = tuple(STYLES[x] for x in ((data, data) if isinstance(data, str) else data))
+    styles = {"styles": orders, "style_rest": STYLES["mn_major"] if reverse else BARE}
     gemms = Gemms(*size, recipes, (layout,) * 2, "mm", version == 2, dtypes, **styles)
     return to_device(gemms.draw(rng(), "normal").args[: 4 * version])
 

@@ -13,12 +13,22 @@ from torch_fp8_ascend.scaling.recipes import Recipe
 
 
 def plans(
-    target, m, n=4096, k=4096, b=E4M3, out=BF16, fast=True, recipes=("rowwise",) * 2, **memory
+    target,
+    m,
+    n=4096,
+    k=4096,
+    b=E4M3,
+    out=BF16,
+    fast=True,
+    recipes=("rowwise",) * 2,
+    for_tuning=False,
+    **memory,
 ):
     """Cheapest first."""
     grid_a, grid_b = (Grid(Recipe(name)) for name in recipes)
     gemm = Gemm(m, n, k, Operand(E4M3, 1, grid_a), Operand(b, 0, grid_b), out, fast)
-    return plan_gemm(target, Request(gemm, Memory(True, True, **{"aligned": True} | memory)))
+    request = Request(gemm, Memory(True, True, **{"aligned": True} | memory))
+    return plan_gemm(target, request, for_tuning)
 
 
 def plan(*args, **options):

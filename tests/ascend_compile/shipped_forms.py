@@ -1,5 +1,6 @@
 """The GEMMs that unpack their operands first, on either chip, and the 950's native MX."""
 
+import functools
 import random
 from unittest import mock
 
@@ -9,6 +10,7 @@ from tests import epilogues, forms
 from tests.ascend_compile.capture import job_for
 from tests.ascend_compile.launching import TARGET, choosing, launches_of
 from tests.inputs import BF16, FP32, MX, block_call, grouped_call, matrix, randn
+from torch_fp8_ascend.runtime import paths
 
 
 def unpacked_jobs():
@@ -41,7 +43,8 @@ def dot_scaled_jobs():
     mm, wide = torch._scaled_mm, (a, by_k, *scales, bias, None, FP32)
     yield from at((0, 1, 2, 4, -1), "(K, N)", True, mm, a, by_k, *scales, bias, None, BF16)
     yield from at([3], "(K, N), fp32 out", True, mm, *wide)
-    yield from at(range(4), "(N, K)", False, mm, a, by_row, *scales, bias, None, FP32)
-    yield from at([-1], "grouped", False, torch._scaled_grouped_mm, *grouped)
+    with mock.patch.object(paths, "plan_gemm", functools.partial(paths.plan_gemm, for_tuning=True)):
+        yield from at(range(4), "(N, K)", False, mm, a, by_row, *scales, bias, None, FP32)
+        yield from at([-1], "grouped", False, torch._scaled_grouped_mm, *grouped)
     fused = fullest, wide, epilogues.operands(40, 48)
     yield from at([2, -1], "template + as much as fits", True, *fused, compile={})

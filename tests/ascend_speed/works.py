@@ -45,7 +45,7 @@ WORKS = {
         "mx": Work([Case("mx", layout) for layout in MX_LAYOUTS]),
         "mx-native": Work([Case("mx_native")], dot_scaled=True),
         "quantize-mx": Work([Case("quantize", "1x32")], "HBM"),
-        "decode": Work(_decode(*_QUANTIZED), "HBM"),
+        "decode": Work(_decode(*_QUANTIZED), "HBM", dot_scaled=True),
         "mlp-rowwise": Work([Case("mlp", "rowwise")]),
         "mlp-block": Work([Case("mlp", "128x128")]),
         "mlp-mx-native": Work([Case("mlp", "1x32 native")], dot_scaled=True),

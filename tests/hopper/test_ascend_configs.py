@@ -9,7 +9,7 @@ import torch_fp8_ascend as fp8
 from tests import forms
 from tests.devices import DEVICE, launches, set_target
 from tests.hopper.posing import CHIPS, on_hopper
-from tests.inputs import DEEPSEEK, E4M3, E5M2, FP32, MX, block_call, rng
+from tests.inputs import CUBES_ORDER, DEEPSEEK, E4M3, E5M2, FP32, MX, block_call, rng
 from tests.opinfos import op_db
 from tests.planning import plans
 from torch_fp8_ascend.cli import main
@@ -80,7 +80,7 @@ def test_scales_too_extreme_to_fold(posing, monkeypatch, extreme):
 @pytest.mark.cuda
 @pytest.mark.parametrize("chip", ["950"])
 def test_the_950s_native_mx(posing):
-    call = *block_call(2, (40, 140, 576), MX), None, FP32
+    call = *block_call(2, (40, 140, 576), MX, data=CUBES_ORDER), None, FP32
     with fp8.record() as notes:
         assert_matches(torch._scaled_mm_v2(*call), oracle.scaled_mm_v2(*call))
     assert "dot_scaled" in notes[0].reason

@@ -11,6 +11,7 @@ from tests.compiling import compiled, run_compiled
 from tests.devices import DEVICE, launches, refusal, set_target
 from tests.inputs import (
     BF16,
+    CUBES_ORDER,
     DEEPSEEK,
     E4M3,
     E5M2,
@@ -28,6 +29,9 @@ from tests.inputs import (
     randn,
     scale,
 )
+from tests.planning import plans
+from torch_fp8_ascend.runtime import tuning
+from torch_fp8_ascend.runtime.paths import Path
 from torch_fp8_ascend.testing import oracle
 from torch_fp8_ascend.testing.formats import assert_matches, values
 
@@ -86,13 +90,25 @@ def native_mx(monkeypatch):
     ],
 )
 def test_dot_scaled_takes_only_what_ascend_reads_right(native_mx, size, layout, dtypes, native):
-    call = *block_call(2, size, MX, layout, dtypes), randn(size[1]), FP32
+    call = *block_call(2, size, MX, layout, dtypes, CUBES_ORDER), randn(size[1]), FP32
     with fp8.record() as notes:
         assert_matches(torch._scaled_mm_v2(*call), oracle.scaled_mm_v2(*call))
         if native:
             result = compiled(lambda *x: torch._scaled_mm_v2(*x))(*call)
             assert_matches(result, oracle.scaled_mm_v2(*call))
     assert {"dot_scaled" in note.reason for note in notes} == {native}
+
+
+def test_only_tune_gives_dot_scaled_a_weight_that_it_must_transpose(monkeypatch):
+    target = set_target(monkeypatch, scaled_dot=True)
+    call = *block_call(2, (3, 140, 192), MX, "pairs"), None, FP32
+    with fp8.record() as notes:
+        torch._scaled_mm_v2(*call)
+        tile = plans(target, 3, recipes=MX, for_tuning=True, scales_k_major=True)[0]
+        monkeypatch.setattr(tuning, "fastest", lambda *_: Path("triton", tile).name)
+        set_target(monkeypatch)  # so that the call is planned afresh
+        assert_matches(torch._scaled_mm_v2(*call), oracle.scaled_mm_v2(*call))
+    assert ["dot_scaled" in note.reason for note in notes] == [False, True]
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from tests.compiling import count_launches
 from tests.devices import DEVICE, launches, set_target
 from tests.inputs import (
     BF16,
+    CUBES_ORDER,
     DEEPSEEK,
     E4M3,
     E5M2,
@@ -114,7 +115,7 @@ def test_b_read_in_the_format_of_a(monkeypatch, mode):
 @pytest.mark.parametrize("dropped", [False, True])
 def test_dot_scaled_is_used_only_once_it_is_cleared(faults, mode, dropped):
     faults.update(["dot-scaled"] * dropped)
-    call = *block_call(2, (5, 48, 128), MX), None, FP32
+    call = *block_call(2, (5, 48, 128), MX, data=CUBES_ORDER), None, FP32
     result, note, said = run(mode, torch._scaled_mm_v2, *call)
     assert_matches(result, oracle.scaled_mm_v2(*call))
     assert (len(said), note.tile.endswith("x32")) == (dropped, dropped)

@@ -19,9 +19,9 @@ _ROUTING_BLOCK = 2048  # encoding FP8 in software takes a dozen blocks of UB
 _MOST_UNCOUNTED = 2**18  # ids times lanes: this many comparisons take about as long as a launch
 
 
-def plan_gemm(target: Target, request: Request) -> list[GemmConfig]:
+def plan_gemm(target: Target, request: Request, for_tuning: bool = False) -> list[GemmConfig]:
     """Every way to run a GEMM of concrete sizes, cheapest first."""
-    gemm, multiply = request.gemm, _multiply(target, request)
+    gemm, multiply = request.gemm, _multiply(target, request, for_tuning)
     tiles = [x for x in target.tiles(request, multiply) if request.covers_spans(x.n)]
     configs = [_config(target, x, multiply, request) for x in tiles]
     return sorted(configs, key=lambda x: target.cost(x, gemm, _tile_count(x.tile, gemm)))
@@ -33,7 +33,7 @@ def time_of(target: Target, config: GemmConfig, request: Request) -> float:
     return target.time(config, request.gemm, count) * (1 + request.gated)
 
 
-def _multiply(target: Target, request: Request) -> Multiply:
+def _multiply(target: Target, request: Request, for_tuning: bool) -> Multiply:
     gemm = request.gemm
     same = gemm.a.dtype == gemm.b.dtype
     if target.fp8 == "emulated":
@@ -43,8 +43,8 @@ def _multiply(target: Target, request: Request) -> Multiply:
     # Ascend's dot_scaled reads scales in pairs of bytes, and B in A's format.
     suits = same and gemm.span == 32 and gemm.k % 64 == 0 and request.memory.scales_k_major
     suits = suits and request.cut != "k"
-    if request.is_layer or request.of_experts or request.prologue_rows:
-        suits = suits and not request.memory.b_k_major  # it would transpose B byte by byte
+    if request.memory.b_k_major:  # it transposes B byte by byte, unless a later compiler does not
+        suits = suits and for_tuning and not (request.is_layer or request.prologue_rows)
     return "dot_scaled" if target.scaled_dot and suits else "fp8"
 
 

@@ -78,9 +78,8 @@ def untuned_gemm_paths(target: Target, request: Request, chosen: Settings) -> It
 
 def every_gemm_path(target: Target, request: Request, chosen: Settings) -> list[Path]:
     """What `tune` may choose from."""
-    paths = [
-        Path("triton", x) for level in levels(target, chosen) for x in plan_gemm(level, request)
-    ]
+    plans = (plan_gemm(level, request, for_tuning=True) for level in levels(target, chosen))
+    paths = [Path("triton", config) for configs in plans for config in configs]
     to_vendor = _vendor_path(target, request, chosen)
     return list(dict.fromkeys([*paths, to_vendor] if to_vendor else paths))
 
