@@ -81,6 +81,15 @@ def test_dot_over_every_pair_of_codes(dtypes):
                 np.testing.assert_array_equal(values(out), np.outer(values(a), values(b)))
 
 
+@pytest.mark.host
+def test_a_dot_rounds_once_so_that_no_order_of_summing_shows():
+    from triton.runtime.interpreter import TensorHandle, interpreter_builder
+
+    x = np.tile(np.float32([2**12, *[1] * 30, -(2**12)]), (16, 1))
+    operands = (TensorHandle(y, tl.float32) for y in (x, abs(x).T, np.zeros((16, 16), np.float32)))
+    assert (interpreter_builder.create_dot(*operands, None, None).data == 30).all()
+
+
 def test_bf16_arithmetic():
     x, y = (torch.randn(256).bfloat16().to(DEVICE) for _ in range(2))
     out = torch.empty(2, 256, dtype=BF16, device=DEVICE)

@@ -73,6 +73,12 @@ def _elementwise(op: Callable[..., np.ndarray], *operands: TensorHandle) -> Tens
     return _rounded(values, tl.int1 if values.dtype == np.bool_ else operands[0].dtype)
 
 
+def _dot(builder: Any, x: TensorHandle, w: TensorHandle, acc: TensorHandle, *_: Any) -> Any:
+    """In fp32, BLAS would round a sum differently for each CPU and each width of tile."""
+    product = np.matmul(_widened(x).data, _widened(w).data, dtype=np.float64)
+    return _rounded(product + acc.data, acc.dtype)
+
+
 def _dot_scaled(
     builder: Any, x: Any, x_scale: Any, _: Any, w: Any, w_scale: Any, *rest: Any
 ) -> Any:
@@ -156,7 +162,7 @@ def make_exact() -> None:
     if hasattr(builder, "is_exact"):
         return
     builder.is_exact = True
-    stock_dot, stock_patch = builder.create_dot, interpreter._patch_lang_tensor
+    stock_patch = interpreter._patch_lang_tensor
 
     def patch_tensor(tensor: Any, *scope: Any) -> None:
         # A loop bound is an array of one element, which numpy 2.4 no longer takes as an int.
@@ -167,8 +173,7 @@ def make_exact() -> None:
     builder.binary_op = lambda _, x, y, op: _elementwise(op, x, y)
     builder.create_fneg = lambda _, x: _elementwise(np.negative, x)
     builder.create_fma = lambda _, *operands: _elementwise(_fma, *operands)
-    builder.create_dot = lambda self, x, y, *rest: stock_dot(self, _widened(x), _widened(y), *rest)
-    builder.create_dot_scaled = _dot_scaled
+    builder.create_dot, builder.create_dot_scaled = _dot, _dot_scaled
     semantic = tl.semantic.TritonSemantic
     semantic.dot_scaled = _with_constant_formats(semantic.dot_scaled)
     builder.get_bf16 = lambda _, value: _rounded(np.array([value], np.float32), tl.bfloat16)
