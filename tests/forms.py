@@ -22,6 +22,7 @@ from tests.inputs import (
     to_device,
 )
 from torch_fp8_ascend import backends
+from torch_fp8_ascend.backends.ascend import tiles_910b
 from torch_fp8_ascend.testing import data, oracle
 from torch_fp8_ascend.testing.buffers import DENSE, Style
 from torch_fp8_ascend.testing.formats import assert_matches, values
@@ -92,6 +93,18 @@ def hold_to(monkeypatch, form):
 
     set_target(monkeypatch, tiles=only)
     return form.rpartition(", ")[2]
+
+
+def preferring_prefill_tile(rank):
+    """The 910B's table, in which the nth largest tile costs least even at small sizes."""
+
+    def tiles(request, multiply):
+        offered = tiles_910b.tiles(request, multiply)
+        tall = sorted([x for x in offered if x.folds] or offered, key=lambda x: (-x.area, -x.m))
+        chosen = tall[min(rank, len(tall) - 1)]
+        return [replace(x, cost=(-1e6,)) if x is chosen else x for x in offered]
+
+    return tiles
 
 
 def check(monkeypatch, form, gemms, kinds=("codes", "probe")):

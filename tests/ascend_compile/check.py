@@ -18,7 +18,18 @@ CORES = {A950: "36", A910B: "20"}
 SHARES = (
     (A950, "gemm", "eager_op", "grouped", "block", "dot_scaled", "layer", "cast", "gradient"),
     (A950, "core", "fusion", "block_fusion", "fallback", "unpacked", "experts", "routing"),
-    (A910B, "core", "byte", "unpacked", "experts", "routing", "layer", "cast", "gradient"),
+    (
+        A910B,
+        "core",
+        "byte",
+        "unpacked",
+        "experts",
+        "routing",
+        "layer",
+        "cast",
+        "gradient",
+        "prefill",
+    ),
 )
 
 

@@ -13,6 +13,7 @@ import torch_fp8_ascend as fp8
 from tests import recipes
 from tests.ascend_compile.capture import job_for
 from tests.ascend_compile.launching import TARGET, is_inductors_own, launches_of
+from tests.forms import preferring_prefill_tile
 from tests.inputs import BF16, E4M3, E5M2, FP16, FP32, randn
 from tests.mlps import Mlp
 from torch_fp8_ascend import backends
@@ -74,6 +75,36 @@ def experts_jobs():
         case = drawn(recipe="1x32", hidden=576, intermediate=320, styles=(Style("columns"),) * 2)
         launches = at_tile(0, case, scaled_dot=True)
         yield from (described(x, "experts, dot_scaled") for x in launches[1::2])
+
+
+def at_prefill_tile(rank, recipe, **changes):
+    case = drawn(tokens=40, recipe=recipe, activations="weight_only", **changes)
+    target = dataclasses.replace(TARGET, tiles=preferring_prefill_tile(rank))
+    with (
+        mock.patch.object(backends, "target_for", lambda _: target),
+        mock.patch("npu_double.kernels.exact_run"),
+    ):
+        return [described(x, f"experts' prefill, {recipe}") for x in launches_of(case)]
+
+
+def prefill_jobs():
+    """The 910B's tall tiles for weight-only experts, and the launches that may redo them."""
+    yield from at_prefill_tile(0, "128x128")[1:]
+    for recipe, rank in itertools.product(("rowwise", "1x128", "128x128", "1x32"), range(2)):
+        yield from at_prefill_tile(rank, recipe)[1:3]
+
+
+def every_prefill_tile_jobs():
+    sizes = {}, {"hidden": 512, "intermediate": 256}, {"hidden": 403, "intermediate": 271}
+    for recipe, rank in itertools.product(RECIPES, range(3)):
+        for changes in (
+            *sizes,
+            *({"act_fn": x} for x in ("silu", "gelu_tanh", "relu")),
+            {"styles": (Style("columns"),) * 2},
+            {"dtypes": (BF16 if Recipe(recipe).span else FP16, E5M2, FP32, torch.int64)},
+        ):
+            for job in at_prefill_tile(rank, recipe, **changes)[1:3]:
+                yield job | {"name": f"{job['name']}, {changes}"}
 
 
 def gradient_jobs():

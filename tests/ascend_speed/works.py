@@ -65,7 +65,9 @@ WORKS = {
         "block": Work([Case("fast_accum", "128x128")]),
         "weight-only": Work([Case(*kind) for kind in _WEIGHT_ONLY[1:3]]),
         "decode": Work(_decode(*_WEIGHT_ONLY), "HBM"),
+        "experts-rowwise": Work([Case("experts", "rowwise weight_only")]),
         "experts-block": Work([Case("experts", "128x128 weight_only")]),
+        "experts-mx": Work([Case("experts", "1x32 weight_only")]),
         "experts-decode": Work([Case("experts", "128x128 weight_only", 16)], "HBM"),
     },
 }

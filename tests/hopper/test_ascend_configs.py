@@ -93,8 +93,21 @@ def test_the_950s_native_mx(posing):
 def test_the_experts(posing, recipe, activations):
     """With so many tokens, a launch of its own counts the ids."""
     for tokens in 5, 1100:
-        mixture = Mixtures(tokens, 4, 33, 200, 168, recipe, activations=activations)
+        mixture = Mixtures(tokens, 4, 33, 200, 168, recipe, activations=activations, folded=True)
         case = mixture.draw(rng(), "coarse").on(DEVICE)
         with launches() as kernels:
             case.check(case())
         assert ("count_kernel" in kernels) == (tokens > 5)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("chip", ["910B"])
+@pytest.mark.parametrize("recipe", ["128x128", "1x32"])
+@pytest.mark.parametrize("gain", [0, 96], ids=["kept", "redone"])
+def test_folded_experts(posing, monkeypatch, recipe, gain):
+    set_target(monkeypatch, tiles=forms.preferring_prefill_tile(0))
+    mixture = Mixtures(300, 2, 3, 200, 168, recipe, "silu", "weight_only", folded=True, gain=gain)
+    case = mixture.draw(rng()).on(DEVICE)
+    with launches() as kernels:
+        case.check(case())
+    assert "find_nan_kernel" in kernels

@@ -27,6 +27,7 @@ class Tile:
     suffix: ClassVar[str] = ""  # tells its path's name from that of another form of the same size
     eager_only: ClassVar[bool] = False  # earlier launches make its inputs, as no template can
     unpacks: ClassVar[bool] = False
+    folds: ClassVar[bool] = False  # it can overflow early, so a mixture needs a `redo`
 
     @property
     def area(self) -> int:
@@ -109,6 +110,7 @@ class ExpertsConfig:
     between: RowConfig | None  # converts the gated GEMM's result, where its epilogue cannot
     down: GemmConfig
     activates_apart: bool = False  # the first GEMM is a plain one, and a launch joins its halves
+    redo: tuple[GemmConfig, GemmConfig] | None = None  # the two GEMMs, with no tile that folds
 
     def __str__(self) -> str:
-        return f"{self.gated.tile} and {self.down.tile}"
+        return f"{self.gated.tile} and {self.down.tile}{', folded' * bool(self.redo)}"

@@ -35,6 +35,7 @@ from torch_fp8_ascend.testing.mixtures import Mixtures
 
 _OP, _E4M3 = "fp8_ascend.fused_experts", torch.float8_e4m3fn
 _EXPERTS_CHECKED = 4
+_OVERFLOWING_GAIN = 96  # too much for a tile that folds, and not for the result
 _MOST_PAIRS = 2**24
 
 
@@ -147,10 +148,13 @@ class EagerExperts(selector.Work):
             first = self._ungated() if apart else self._gated(rows is None)
             both = plan_gemm(level, first), plan_gemm(level, self.second)
             cheapest = [x[0] for x in both]
+            one, two = (next(config for config in x if not config.tile.folds) for x in both)
             smallest = [min(x, key=lambda config: config.tile.area) for x in both]
-            for (gated, down), reason in ((cheapest, "cheapest"), (smallest, "smallest")):
-                config = ExpertsConfig(routing, gated, rows, down, apart)
-                how = f", {down.multiply}" * (down.multiply != "fp8")
+            choices = (cheapest, "cheapest"), ((one, two), "cheapest"), (smallest, "smallest")
+            for (gated, down), reason in choices:
+                redo = (one, two) if gated.tile.folds or down.tile.folds else None
+                config = ExpertsConfig(routing, gated, rows, down, apart, redo)
+                how = f", {down.multiply}" * (down.multiply != "fp8") + ", folded" * bool(redo)
                 found.append(Path("triton", config, f"{reason} tiles for {level.name}{how}"))
         return [*dict.fromkeys(found), PLAIN_TORCH]
 
@@ -211,6 +215,10 @@ class EagerExperts(selector.Work):
             steps.append((config.between, self._conversion().launches(config.between, *tensors)))
         steps.append((config.down, [build.down(target.builder(self.second.gemm, config.down))]))
         steps.append((config.routing, [build.combine(out)]))
+        if config.redo:
+            gemms = self._gated(writes_next_input=True).gemm, self.second.gemm
+            builders = map(target.builder, gemms, config.redo)
+            steps.append((config.routing, build.redo(*builders, gated, out)))
         for part, launches in steps:
             launch_all(target, part, self.device, launches)
         return out, [launch for _, launches in steps for launch in launches]
@@ -236,14 +244,16 @@ class EagerExperts(selector.Work):
                 Style("rows" if x.memory.b_k_major else "columns")
                 for x in (self.first, self.second)
             ),
+            folded=bool(config.redo),
         )
 
         def compare() -> None:
-            case = probe.draw(random.Random(0)).on(self.device)
-            args = Arguments(*case.args)
-            inputs, (first, second) = _lay_out(small := read_mixture(*args), args)
-            work = replace(self, mixture=small, first=first, second=second)
-            case.check(work.run(args, inputs, path)[:1])
+            for gain in (0, _OVERFLOWING_GAIN) if config.redo else (0,):
+                case = replace(probe, gain=gain).draw(random.Random(0)).on(self.device)
+                args = Arguments(*case.args)
+                inputs, (first, second) = _lay_out(small := read_mixture(*args), args)
+                work = replace(self, mixture=small, first=first, second=second)
+                case.check(work.run(args, inputs, path)[:1])
 
         return Check(f"experts {path.name}: {probe!r} {config!r}", compare)
 

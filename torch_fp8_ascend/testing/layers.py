@@ -60,8 +60,12 @@ def projected(x: Interval, weight: Any, scales: Any, sums: str) -> Interval:
     centre, radius = _middle(x)
     weight = weight * scales
     value, largest = centre @ weight.T, (abs(centre) + radius) @ abs(weight).T
-    # A narrow accumulator loses 2**-13 of its largest term, 34 times in each of four steps.
-    relative = (weight.shape[1] + 4) * FP32_STEP + (sums != "fp32") * 136 * 2.0**-13
+    relative = (weight.shape[1] + 4) * FP32_STEP
+    if sums == "folded":
+        relative += (1 + relative) * (2.0**-8 + 2 * FP32_STEP)
+    elif sums != "fp32":
+        # A narrow accumulator loses 2**-13 of its largest term, 34 times in each of four steps.
+        relative += 136 * 2.0**-13
     return value, radius @ abs(weight).T + relative * largest
 
 
@@ -99,12 +103,14 @@ def mixture(
     w2_input_scale: Any = None,
     *,
     exact: bool = False,
+    folded: bool = False,
     device: torch.device | None = None,
 ) -> Expected:
     """`fused_experts`. `exact` says that the data allow the first GEMM's sums no error."""
     of_inputs = {"tensorwise": "rowwise", "128x128": "1x128"}.get(recipe, recipe)
     dtype = x.dtype if activations == "weight_only" else E4M3
     sums = oracle.sums_on(device or x.device, dtype, x.shape[1], fast=False)
+    sums = "folded" if folded else sums
 
     def narrowed(rows: Interval, static: Any) -> Interval:
         if activations == "weight_only":

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from torch_fp8_ascend.testing import data, layers
-from torch_fp8_ascend.testing.buffers import DENSE, Style, placed
+from torch_fp8_ascend.testing.buffers import DENSE, Style, placed, raw
 from torch_fp8_ascend.testing.case import Case
 from torch_fp8_ascend.testing.formats import BF16, E4M3, FP32
 
@@ -30,6 +30,8 @@ class Mixtures:
     dtypes: tuple[torch.dtype, ...] = (BF16, E4M3, FP32, torch.int64)  # x, weights, router, ids
     styles: tuple[Style, ...] = (DENSE, DENSE)  # of the two weights
     routing: Routing = "uneven"
+    folded: bool = False  # a weight times its scale may be rounded to bf16
+    gain: int = 0  # the second weight's scales are larger by two to this power
 
     def draw(self, rng: random.Random, kind: data.Kind = "coarse") -> Case:
         """With coarse data the first GEMM is exact, which keeps the bound on the whole tight."""
@@ -38,6 +40,11 @@ class Mixtures:
         weights: list[torch.Tensor] = []
         for shape, style in zip(((2 * inner, hidden), (hidden, inner)), self.styles, strict=True):
             weights += _stack(self.recipe, narrow, (experts, *shape), style, kind, rng)
+        if self.folded and kind == "coarse" and self.recipe != "1x32":
+            for scale in weights[1::2]:  # so short that folding them rounds nothing
+                scale.mul_(32).round_().div_(32)
+        if self.gain:
+            _magnify(weights[3], self.gain)
         ids = torch.from_numpy(self._ids(rng)).to(of_ids)
         router = data.tensor_of(data.generator(rng).uniform(0.125, 1, ids.shape), of_router)
         static = [
@@ -46,10 +53,11 @@ class Mixtures:
         ]
         x = placed(data.tensor_of(self._inputs(kind, rng), wide), DENSE, rng)
         args: Any = x, *weights, router, ids, self.recipe, self.act_fn, self.activations, *static
+        how: Any = {"exact": kind == "coarse", "folded": self.folded and kind != "coarse"}
         return Case(
             torch.ops.fp8_ascend.fused_experts.default,
             args,
-            lambda device: [layers.mixture(*args, exact=kind == "coarse", device=device)],
+            lambda device: [layers.mixture(*args, **how, device=device)],
         )
 
     def _inputs(self, kind: data.Kind, rng: random.Random) -> np.ndarray:
@@ -86,6 +94,13 @@ def draw_product(
     x = placed(data.operand(FP32, (5 + rows, 272 if backward else 176), "normal", rng), DENSE, rng)
     args = x, *stack, torch.tensor([5, 5, 5 + rows], dtype=torch.int32, device="cpu")
     return Case(None, args, lambda _: [layers.experts_product(*args, recipe, backward)])
+
+
+def _magnify(scale: torch.Tensor, exponent: int) -> None:
+    if scale.dtype == FP32:
+        scale.mul_(2.0**exponent)
+    else:
+        raw(scale).add_(exponent)
 
 
 def _stack(

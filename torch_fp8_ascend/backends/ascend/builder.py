@@ -1,6 +1,7 @@
 """Makes the launches of the forms of GEMM that only Ascend's tables offer."""
 
 from torch_fp8_ascend.backends.ascend import dots
+from torch_fp8_ascend.backends.ascend.folding import folding_loop
 from torch_fp8_ascend.backends.ascend.forms import UbSumTile
 from torch_fp8_ascend.backends.ascend.rescaling import by_e8m0_lean
 from torch_fp8_ascend.kernels.assembly import Function
@@ -23,6 +24,8 @@ class AscendBuilder(GemmBuilder):
             parts["DOT"] = dots.hinted_weight_only_dot
         if config.multiply == "fp8" and self.gemm.a.recipe.span == 32:
             parts["RESCALE"] = by_e8m0_lean
+        if config.tile.folds:
+            parts["MAIN_LOOP"] = folding_loop
         return parts | ({"MX_DOT": dots.mx_dot_in_ub} if isinstance(config.tile, UbSumTile) else {})
 
 

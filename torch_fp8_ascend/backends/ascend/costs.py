@@ -41,6 +41,11 @@ def _row_costs(gemm: Gemm, multiply: Multiply) -> tuple[float, float]:
     return (0.006, 0.006) if multiply == "fp8" and gemm.span == 32 else (0, 0)
 
 
+def decoding_cost(m: int, n: int) -> tuple[float]:
+    """For a weight-only tile whose sums stay in L0C. The decoded weight passes through L2."""
+    return (max((2 * m + 3 * n) / _L2_BYTES, 2 * m * n / _FP8_PRODUCTS, 0.06 * n),)
+
+
 def wide_cost(m: int, n: int) -> tuple[float]:
     """For operands that are 16-bit in memory."""
     return (2 * max((m + n) / _L2_BYTES, m * n / _FP8_PRODUCTS),)

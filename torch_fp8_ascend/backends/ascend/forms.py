@@ -17,6 +17,12 @@ class UbSumTile(Tile):
     suffix = ", summed in UB"
 
 
+class FoldedTile(Tile):
+    """Its loop multiplies each block of the weight by its scale, in bf16."""
+
+    folds, suffix = True, ", folded"
+
+
 def unpacked_tiles(request: Request, m: int, n: int, exact: Tile, pass_rows: int) -> list[Tile]:
     if not request.may_unpack:
         return []

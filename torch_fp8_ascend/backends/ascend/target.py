@@ -36,6 +36,8 @@ class Ascend(Target):
         tile, time = config.tile, super().cost(config, gemm, tile_count)
         if tile.unpacks:
             return time + costs.unpacking_cost(gemm, self.cores)
+        if tile.folds:  # the two GEMMs share the four launches that stand by to redo them
+            return time + 2 * costs.LAUNCH / gemm.k
         # It wins or loses by L0C's rate to UB, which is only assumed, so `tune` must choose it.
         if isinstance(tile, BufferedTile):
             return math.inf
@@ -69,6 +71,11 @@ class Ascend(Target):
 
         kind = builder.AscendUnpackingBuilder if config.tile.unpacks else builder.AscendBuilder
         return kind(gemm, config)
+
+    def experts_builder(self) -> Any:
+        from torch_fp8_ascend.backends.ascend.folding import FoldingExpertsBuilder  # imports Triton
+
+        return FoldingExpertsBuilder
 
     def options(self, config: GemmConfig | RowConfig | RoutingConfig | None) -> dict[str, Any]:
         return {"num_stages": 2, **_options_for(config)}

@@ -1,12 +1,16 @@
 """Tiles for emulated FP8. `make ascend-check` holds them to the 910B's UB of 192 KiB."""
 
-from torch_fp8_ascend.backends.ascend.costs import tile_cost
-from torch_fp8_ascend.backends.ascend.forms import unpacked_tiles
+import torch
+
+from torch_fp8_ascend.backends.ascend.costs import decoding_cost, tile_cost
+from torch_fp8_ascend.backends.ascend.forms import FoldedTile, unpacked_tiles
 from torch_fp8_ascend.backends.request import DECODE_ROWS, Request
 from torch_fp8_ascend.kernels.config import Multiply, Tile
 from torch_fp8_ascend.scaling.recipes import Recipe
 
 _SHAPES = ((16, 64), (16, 128), (64, 64), (64, 128))
+_GATED_PREFILL_SHAPES = [(64, 128), (256, 64)]
+_PREFILL_SHAPES = [(64, 128), (128, 128), (256, 128)]
 _UNPACKED_SHAPES = {1: (64, 64), 2: (128, 256), 4: (128, 128)}  # by the bytes of a result
 # Four fp32 tiles and a 16-bit one, loaded or stored: all that a 950's 128x128 leaves. Smaller tiles
 # get no more, so that `make ascend-check` compiles the largest epilogue of every kernel.
@@ -14,8 +18,27 @@ EPILOGUE_BYTES = 18
 
 
 def tiles(request: Request, multiply: Multiply) -> list[Tile]:
-    if request.is_layer:
-        return _layer_tiles(request, multiply)
+    gemm = request.gemm
+    usual = (_layer_tiles if request.is_layer else _plain_tiles)(request, multiply)
+    if not _is_weight_only_prefill(request):
+        return usual
+    shapes = _GATED_PREFILL_SHAPES if request.gated else _PREFILL_SHAPES
+    if not gemm.span:
+        shapes = list(dict.fromkeys([*((x.m, x.n) for x in usual), *shapes]))
+        return [Tile(m, n, 128, decoding_cost(m, n)) for m, n in shapes]
+    if gemm.a.dtype == torch.float16:  # it lacks the range of a scaled weight
+        return usual
+    return [*(FoldedTile(m, n, gemm.span, decoding_cost(m, n)) for m, n in shapes), *usual]
+
+
+def _is_weight_only_prefill(request: Request) -> bool:
+    """Every tile decodes its weights anew, so experts with many rows want tall ones."""
+    gemm = request.gemm
+    has_many_rows = gemm.groups is not None and gemm.m > DECODE_ROWS * gemm.groups.count
+    return request.of_experts and has_many_rows and gemm.a.dtype.itemsize == 2
+
+
+def _plain_tiles(request: Request, multiply: Multiply) -> list[Tile]:
     gemm, span, encodes = request.gemm, request.gemm.span, request.gemm.out_dtype.itemsize == 1
     shapes = [(m, n) for m, n in _SHAPES if m == DECODE_ROWS or not request.prologue_rows]
     if request.epilogue or span or encodes:

@@ -31,7 +31,8 @@ def _check(activations: str, recipe: str, calls: int, run: Run) -> int:
     act_fn, top_k = rng.choice(sorted(ACTIVATION_FUNCTIONS)), rng.choice([1, 2, 8])
     for _ in range(calls):
         tokens, routing = rng.randrange(1, 256 // top_k), rng.choice(typing.get_args(Routing))
-        variant = Mixtures(tokens, top_k, *sizes, recipe, act_fn, activations, routing=routing)
+        drawn: dict[str, typing.Any] = {"routing": routing, "folded": activations == "weight_only"}
+        variant = Mixtures(tokens, top_k, *sizes, recipe, act_fn, activations, **drawn)
         run.doing = str(variant)
         case = variant.draw(rng).on(run.device)
         with on_our_kernels():
