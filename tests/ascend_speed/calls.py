@@ -12,8 +12,13 @@ from torch.nn.functional import ScalingType, SwizzleType
 
 import torch_fp8_ascend as fp8
 from tests import recipes
+from torch_fp8_ascend import backends
+from torch_fp8_ascend.runtime import selector
+from torch_fp8_ascend.runtime.unfused_experts import Fp32Product
+from torch_fp8_ascend.scaling.recipes import Recipe
 
 BF16, E4M3, E5M2 = torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2
+QWEN3_30B = 128, 8, 2048, 768  # its experts, top_k, hidden size and intermediate size
 GROUPS = 2  # with more, reading the weights from HBM would limit M = 1,100, and hide the kernel
 
 
@@ -81,7 +86,7 @@ def weight_only(m, n, k, recipe):
 
 def experts(m, n, k, scheme):
     """A layer of Qwen3-30B-A3B, whatever N and K are. Every expert gets as many tokens."""
-    (count, top_k, hidden, inner), (recipe, activations) = (128, 8, 2048, 768), scheme.split()
+    (count, top_k, hidden, inner), (recipe, activations) = QWEN3_30B, scheme.split()
     w13, w2 = (
         fp8.quantize(_empty(count, *shape), recipe)
         for shape in ((2 * inner, hidden), (hidden, inner))
@@ -94,6 +99,17 @@ def experts(m, n, k, scheme):
     call = functools.partial(fp8.fused_experts, recipe=recipe, activations=activations)
     arguments = _empty(m, hidden), *w13, *w2, _empty(m, top_k), ids.to("npu")
     return call, arguments, {"macs": m * top_k * 3 * hidden * inner, "offs": offs}
+
+
+def experts_gradient(m, n, k, recipe):
+    """The down projection's backward GEMM in that layer. Torch ops do the rest of the pass."""
+    count, top_k, hidden, inner = QWEN3_30B
+    rows, device = _empty(m * top_k, hidden, dtype=torch.float32), torch.device("npu", 0)
+    offs = (torch.arange(1, count + 1) * len(rows) // count).int().to(device)
+    work = Fp32Product(backends.target_for(device), device, Recipe(recipe), E4M3, True, True)
+    arguments = rows, *fp8.quantize(_empty(count, hidden, inner), recipe), offs
+    call = functools.partial(work.run, selector.select(work))
+    return call, arguments, {"macs": len(rows) * hidden * inner}
 
 
 def mlp(m, n, k, scheme):

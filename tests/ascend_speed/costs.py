@@ -94,7 +94,7 @@ class Costs:
 
     def _product(self, name, typed):
         bits = next(kind.bits for _, kind in typed if kind.space == "cbuf")
-        if bits not in (self.chip.fastest_bits, 16):
+        if bits not in (self.chip.fastest_bits, 16, 32):
             raise ModelError(f"no rate is known for the {bits}-bit product {name}")
         scalars = [(value, NUMBER) for value, kind in typed if not kind.space]
         first = int(name.startswith("mma_tile"))  # its first scalar says whether to clear L0C

@@ -24,7 +24,7 @@ class Chip:
     ub_to_l1: float = 128  # `ub_to_l1_rate`
     l0_bytes: int = 65536  # `l0_a_size`, `l0_b_size`
     cube_side: int = 16  # `cube_m_size`, `cube_n_size`
-    cube_depth_bytes: int = 32  # `DtypeMKN`: a cycle takes 16 of K in 16 bits, and 32 in 8
+    cube_depth_bytes: int = 32  # `DtypeMKN`: a cycle's K in 8 and 16 bits; assumed for fp32
     l0c_to_both_ubs: float = 256  # assumed: each UB is filled at the 950's full rate
     l1_fill: float = 256  # assumed
     strided_elements: float = 1  # assumed: a cycle moves one element that has no neighbour

@@ -59,6 +59,7 @@ WORKS = {
         "experts-mx": Work([Case("experts", "1x32 dynamic")]),
         "experts-mx-native": Work([Case("experts", "1x32 native")], dot_scaled=True),
         "experts-decode": Work([Case("experts", f"{x} dynamic", 16) for x in _BLOCKS], "HBM"),
+        "experts-gradient": Work([Case("experts_gradient", "128x128")]),
     },
     "910B": {
         "rowwise": Work([Case("quantized", "rowwise")]),
@@ -69,5 +70,6 @@ WORKS = {
         "experts-block": Work([Case("experts", "128x128 weight_only")]),
         "experts-mx": Work([Case("experts", "1x32 weight_only")]),
         "experts-decode": Work([Case("experts", "128x128 weight_only", 16)], "HBM"),
+        "experts-gradient": Work([Case("experts_gradient", "128x128")]),
     },
 }
