@@ -40,8 +40,8 @@ def after_each_gemm(monkeypatch, fault):
 @pytest.mark.host
 def test_each_check_passes(stress):
     parts = "random:0", "random:57", "random:107", "huge:1", "threads:4", "repeats:5", "ragged:23"
-    code, output = stress(*parts)
-    assert code == 0 and len(re.findall(r"^\w+ +ok ", output, re.MULTILINE)) == 5, output
+    code, output = stress(*parts, "experts")
+    assert code == 0 and len(re.findall(r"^\w+ +ok ", output, re.MULTILINE)) == 6, output
 
 
 @pytest.mark.double
@@ -55,9 +55,10 @@ def test_a_faulty_chip_fails(stress, monkeypatch, fault, part):
 
 
 @pytest.mark.host
-def test_right_results_from_another_path_fail(stress, monkeypatch):
+@pytest.mark.parametrize("part", ["random:0", "experts:0", "experts:1"])
+def test_right_results_from_another_path_fail(stress, monkeypatch, part):
     monkeypatch.setenv("TORCH_FP8_ASCEND_FORCE", "torch")
-    assert "our triton kernel did not run, but torch" in stress("random:0")[1]
+    assert "our triton kernel did not run, but torch" in stress(part)[1]
 
 
 @pytest.mark.host

@@ -31,11 +31,10 @@ from torch_fp8_ascend.scaling.layouts import Grid
 from torch_fp8_ascend.scaling.quantization import scale_shape
 from torch_fp8_ascend.scaling.recipes import Recipe
 from torch_fp8_ascend.testing.buffers import Style
-from torch_fp8_ascend.testing.mixtures import Mixtures
+from torch_fp8_ascend.testing.mixtures import OVERFLOWING_GAIN, Mixtures
 
 _OP, _E4M3 = "fp8_ascend.fused_experts", torch.float8_e4m3fn
 _EXPERTS_CHECKED = 4
-_OVERFLOWING_GAIN = 96  # too much for a tile that folds, and not for the result
 _MOST_PAIRS = 2**24
 
 
@@ -248,7 +247,7 @@ class EagerExperts(selector.Work):
         )
 
         def compare() -> None:
-            for gain in (0, _OVERFLOWING_GAIN) if config.redo else (0,):
+            for gain in (0, OVERFLOWING_GAIN) if config.redo else (0,):
                 case = replace(probe, gain=gain).draw(random.Random(0)).on(self.device)
                 args = Arguments(*case.args)
                 inputs, (first, second) = _lay_out(small := read_mixture(*args), args)

@@ -14,6 +14,7 @@ from torch_fp8_ascend.testing.formats import BF16, E4M3, FP32
 
 # "uneven" gives the last expert every token, the first none, and other ranks some.
 Routing = Literal["uneven", "random", "one expert", "other ranks"]
+OVERFLOWING_GAIN = 96  # too much for a tile that folds, and not for the result
 _STATIC_SCALES = 0.75 * 2.0**-10, 0.02
 
 
