@@ -37,6 +37,7 @@ if __name__ == "__main__":
         mock.patch.object(Launch, "run", compile_for_hopper),
         mock.patch.object(Signature, "remember"),
         mock.patch("torch_fp8_ascend.backends.target_for", lambda _: hopper(132)),
+        mock.patch("torch_fp8_ascend.backends.require_target", lambda _: hopper(132)),
         mock.patch("torch.accelerator.device_index"),
     ):
         for changes in {}, {"recipe": "rowwise"}, {"recipe": "1x32", "activations": "weight_only"}:
