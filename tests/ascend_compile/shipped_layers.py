@@ -42,6 +42,10 @@ def at_tile(rank, function, *args, scaled_dot=False, compile=None):
         return sorted(offered, key=lambda x: -x.area)[min(rank, len(offered) - 1) :][:1]
 
     target = dataclasses.replace(TARGET, tiles=tiles, scaled_dot=scaled_dot, launch_cost=math.inf)
+    return launches_on(target, function, *args, compile=compile)
+
+
+def launches_on(target, function, *args, compile=None):
     with (
         mock.patch.object(backends, "target_for", lambda _: target),
         mock.patch("npu_double.kernels.exact_run"),
@@ -80,11 +84,7 @@ def experts_jobs():
 def at_prefill_tile(rank, recipe, **changes):
     case = drawn(tokens=40, recipe=recipe, activations="weight_only", **changes)
     target = dataclasses.replace(TARGET, tiles=preferring_prefill_tile(rank))
-    with (
-        mock.patch.object(backends, "target_for", lambda _: target),
-        mock.patch("npu_double.kernels.exact_run"),
-    ):
-        return [described(x, f"experts' prefill, {recipe}") for x in launches_of(case)]
+    return [described(x, f"experts' prefill, {recipe}") for x in launches_on(target, case)]
 
 
 def prefill_jobs():

@@ -62,7 +62,7 @@ def projected(x: Interval, weight: Any, scales: Any, sums: str) -> Interval:
     value, largest = centre @ weight.T, (abs(centre) + radius) @ abs(weight).T
     relative = (weight.shape[1] + 4) * FP32_STEP
     if sums == "folded":
-        relative += (1 + relative) * (2.0**-8 + 2 * FP32_STEP)
+        relative += oracle.folding_error(relative)
     elif sums != "fp32":
         # A narrow accumulator loses 2**-13 of its largest term, 34 times in each of four steps.
         relative += 136 * 2.0**-13

@@ -64,6 +64,11 @@ def quantize(x: torch.Tensor, recipe: str, dtype: torch.dtype) -> tuple[np.ndarr
     return data, scale.reshape(1, 1) if recipe == "tensorwise" else scale
 
 
+def folding_error(relative: float) -> float:
+    """What a relative error gains when one operand is scaled and rounded to bf16."""
+    return (1 + relative) * (2.0**-8 + 2 * FP32_STEP)
+
+
 @np.errstate(invalid="ignore")
 def product(
     x: Any, w: Any, scales_x: Any, scales_w: Any, sums: str = "fp32", first_k: int = 0
@@ -84,7 +89,7 @@ def product(
     roundings = len(changes) + 16 if sums == "exact" else k + 4
     relative = roundings * FP32_STEP
     for scales in (scales_x, scales_w) if sums == "folded" else ():
-        relative += (1 + relative) * (2.0**-8 + 2 * FP32_STEP) * (scales != 1).any()
+        relative += folding_error(relative) * (scales != 1).any()
     error = relative * (abs(left) @ abs(right).T) + k * 2.0**-149
     if sums in ("promoted", "fast") and k:
         promotions = range(-first_k % 128, k, 128) if sums == "promoted" else ()

@@ -22,6 +22,7 @@ from torch_fp8_ascend.kernels.gemm.scales import along
 from torch_fp8_ascend.kernels.launch import Launch
 from torch_fp8_ascend.kernels.quantize.formula import magnitude_bits
 from torch_fp8_ascend.kernels.slots import BLOCK_SCALE_B, DECODE_B, LOAD_A, LOAD_B, PAD_HINT
+from torch_fp8_ascend.kernels.unpacking.passes import any_raised_in_turn
 
 
 # fmt: off
@@ -71,11 +72,7 @@ def find_nan_kernel(
 
 @triton.jit
 def _if_raised(flags: tl.tensor, count: tl.tensor, FLAGS: tl.constexpr) -> tl.tensor:
-    """`count`, or else 0. With scalar loads, which a cube core can make for itself."""
-    raised = 0
-    for index in range(FLAGS):
-        raised |= tl.load(flags + index)
-    return tl.where(raised > 0, count, 0)
+    return tl.where(any_raised_in_turn(flags, flags, FLAGS=FLAGS) > 0, count, 0)
 
 
 @triton.jit(do_not_specialize=["groups"])
