@@ -41,8 +41,8 @@ def scales(*shape: int) -> torch.Tensor:
 
 
 def in_turn(weights: Sequence[torch.Tensor], m: int) -> Sequence[torch.Tensor]:
-    """A large GEMM's own operands and result overflow L2."""
-    return weights[:2] if m >= 2048 else weights
+    """A large GEMM's own operands and result fill much of L2, so fewer weights overflow it."""
+    return weights[: max(2, len(weights) // 4)] if m >= 2048 else weights
 
 
 def some_rows(m: int) -> list[int]:

@@ -62,7 +62,7 @@ TECHNIQUES: dict[str, tuple[str, int, Callable[[], Any]]] = {
         lambda: mock.patch.object(operands, "load_clamped", load_k_major),
     ),
     "pdl": ("fast", 16, _without_pdl),
-    "ahead": ("MLP", 16, _with(ahead=0)),
+    "ahead": ("128-block", 16, _with(ahead=0)),
     "diagonal": ("MXFP8", 16, _unless(lambda x: x.loop == "diagonal")),
     "folding": ("MXFP8", 50, _unless(lambda x: x.loop == "folding")),
     "segmented": (

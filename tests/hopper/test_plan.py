@@ -8,6 +8,7 @@ from expecttest import assert_expected_inline
 from tests.inputs import DEEPSEEK, E5M2, MX
 from tests.planning import plan, plans, tiles_by_m, tuning_names
 from torch_fp8_ascend.backends.hopper.target import hopper
+from torch_fp8_ascend.backends.planner import plan_rows
 
 pytestmark = pytest.mark.host
 HOPPER = hopper(132)
@@ -52,10 +53,11 @@ def test_a_step_of_a_portable_loop_is_one_block(recipes, span):
 
 
 def test_mx_goes_from_diagonal_to_folding_to_unpacked():
-    tiles = [plan(HOPPER, m, recipes=MX, scales_in_fours=True).tile for m in (1, 16, 64, 4096)]
+    ms = 1, 16, 64, 128, 4096
+    tiles = [plan(HOPPER, m, recipes=MX, scales_in_fours=True).tile for m in ms]
     assert_expected_inline(
         " ".join(f"{x} {x.suffix[2:] or x.loop}," for x in tiles),
-        """4x64x256 diagonal, 16x64x128 diagonal, 64x128x128 folding, 128x256x64 unpacked,""",
+        """4x64x256 diagonal, 16x64x128 diagonal, 64x128x128 folding, 64x128x128 input unpacked, 128x256x64 unpacked,""",
     )
 
 
@@ -76,5 +78,21 @@ def test_only_a_long_decode_on_an_idle_chip_has_split_k():
     for n in (1, 16, 48, 256):
         config = plan(HOPPER, 16, n, k=16384)
         assert 1 < config.split_k <= HOPPER.cores // config.tile.count(16, n)
-    for m, n, k in ((17, 256, 16384), (16, 16384, 16384), (16, 256, 4096)):
+    for m, n, k in ((17, 256, 16384), (16, 16384, 16384), (16, 256, 2048), (16, 4096, 16384)):
         assert plan(HOPPER, m, n, k).split_k == 1
+
+
+@pytest.mark.parametrize("m", [16, 52])
+def test_a_block_decode_is_split_until_a_third_of_the_cores_would_be_idle(m):
+    splits = [plan(HOPPER, m, n, 25600, recipes=DEEPSEEK).split_k for n in (5120, 6144)]
+    assert splits == [3, 1]
+
+
+def test_only_a_decode_that_leaves_room_launches_the_next_kernel_early():
+    sizes = (16, 8192, 4096), (16, 2560, 9728), (16, 19456, 2560), (64, 4096, 4096)
+    assert [plan(HOPPER, *x).launches_next for x in sizes] == [True, True, False, False]
+
+
+def test_the_widest_mlps_rows_are_held_whole_and_longer_ones_take_shorter_steps():
+    configs = [plan_rows(HOPPER, k, tensorwise=False) for k in (28672, 53248, None)]
+    assert [(x.whole_row, x.k) for x in configs] == [(True, 32768), *[(False, 16384)] * 2]

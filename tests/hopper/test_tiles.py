@@ -128,6 +128,17 @@ def test_split_k_with_a_ragged_last_part(monkeypatch, gemms, loop):
     assert first_config().split_k > 1 and first_config().tile.loop == loop
 
 
+@pytest.mark.parametrize("kind", ["normal", "probe"])
+def test_split_k_on_an_unpacked_input(monkeypatch, kind):
+    """A probe's extreme scales make the last launch redo it, which must not be split."""
+    offered = plans(TARGET, 50, recipes=MX, scales_in_fours=True)
+    force(monkeypatch, TARGET, next(x.tile for x in offered if "input" in x.tile.suffix))
+    for _ in range(2):  # the second is a replay
+        case = Gemms(50, 136, 1152, MX, ("pairs",) * 2, bias=FP32).draw(rng(), kind).on(DEVICE)
+        case.check(case())
+    assert (first_config().split_k, first_config().tile.suffix) == (2, ", input unpacked")
+
+
 def test_mx_scales_that_do_not_start_a_word_are_read_as_bytes(monkeypatch):
     set_target(monkeypatch, TARGET)
     monkeypatch.setattr(launch_cache, "entries", {})
@@ -163,10 +174,10 @@ def test_groups_along_k_in_segments(monkeypatch, recipes):
     assert_matches(torch._scaled_grouped_mm(*call), oracle.grouped_mm(*call))
 
 
-@each_tile({"fast": True}, with_tails=True)
+@each_tile({"fast": True}, {"fast": False}, with_tails=True)
 def test_a_templates_tail_has_the_epilogue_too(monkeypatch, call, tile, tail):
     def layer(tensors, column, batches):  # a row's batch is an index of the epilogue's own
-        y = torch._scaled_mm(*tensors, None, None, FP32, True)
+        y = torch._scaled_mm(*tensors, None, None, FP32, call["fast"])
         return (y * column).view(3, -1, n) * batches
 
     m, n = sizes_for(monkeypatch, tile, tail)

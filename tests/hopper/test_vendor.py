@@ -83,6 +83,16 @@ def test_by_default_it_gets_large_calls_unless_fusion_saves_more(gemms):
     assert is_default(4096, 8192, saves_pass=True) and not is_default(4096, 1024, saves_pass=True)
 
 
+@pytest.mark.host
+def test_a_large_fast_gemm_loses_least_by_keeping_its_epilogue():
+    def is_default(m, fast):
+        request = request_of(ROWWISE)
+        gemm = replace(request.gemm, m=m, n=4096, k=4096, fast_accum=fast)
+        return cublas.is_default(replace(request, gemm=gemm, saves_pass=True))
+
+    assert not is_default(4096, True) and is_default(4096, False) and is_default(512, True)
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("gemms", TAKEN + REFUSED, ids=str)
 def test_a_call_means_the_same_wherever_it_goes(monkeypatch, gemms):

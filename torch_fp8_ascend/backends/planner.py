@@ -102,7 +102,7 @@ def plan_rows(target: Target, k: int | None, tensorwise: bool, blocks: int = 3) 
     # A tensorwise cast gains nothing from holding a long row, and programs then fit more to a core.
     longest = (unit.block if tensorwise else unit.longest_row) // share
     whole_row = width is not None and width <= longest
-    block_k = width if whole_row and width else longest
+    block_k = width if whole_row and width else min(longest, unit.longest_step)
     rows = max(1, unit.block // share // block_k)
     programs = min(unit.programs, _MAX_PARTIAL_MAXIMA) if tensorwise else unit.programs
     return RowConfig(rows, block_k, whole_row, programs, target.fp8 == "emulated", tensorwise)

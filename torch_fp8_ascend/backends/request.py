@@ -76,15 +76,20 @@ class Request:
         return n == 128 if self.result_span == 128 else not self.result_span or n % 64 == 0
 
     @property
+    def may_unpack_input(self) -> bool:
+        """Whether a pass may first unpack A alone."""
+        return self._suits_passes and 2 * self.gemm.m * self.gemm.k <= _MOST_SCRATCH_BYTES
+
+    @property
+    def _suits_passes(self) -> bool:
+        is_plain = not (self.gemm.groups or self.memory.a_computed or self.memory.long_offsets)
+        return is_plain and self.gemm.b.dtype in FP8_DTYPES
+
+    @property
     def may_unpack(self) -> bool:
         """Whether passes may first unpack the operands into 16 bits, with their block scales."""
-        gemm, memory = self.gemm, self.memory
-        if (
-            gemm.groups
-            or gemm.b.dtype not in FP8_DTYPES
-            or memory.a_computed
-            or memory.long_offsets
-        ):
+        gemm = self.gemm
+        if not self._suits_passes:
             return False
         weight_only = gemm.a.dtype not in FP8_DTYPES
         if gemm.span and gemm.a.dtype == torch.float16:  # it lacks the range of a scaled weight

@@ -29,6 +29,7 @@ class VectorUnit:
     scan_block: int  # the elements at a time for an amax inside a GEMM
     # Where each block that a kernel holds takes buffer space: how many of full size fit.
     full_blocks: int | None = None
+    longest_step: int = 2**14  # of a loop along a row, which holds its partial maxima too
     # In a GEMM, its compiler crashes on the amax of one row unless that takes two steps or more.
     lone_row_needs_loop: bool = False
     slow_where: bool = False  # a `where` before a broadcast is repeated for each element

@@ -56,6 +56,7 @@ class UnpackedTile(Tile):
     suffix = ", unpacked"
     exact: Tile  # redoes the GEMM where a block scale was too extreme to fold
     pass_rows: int  # that the pass takes at a time
+    sides: ClassVar[str] = "ab"  # the operands that it unpacks
 
 
 @dataclass(frozen=True)

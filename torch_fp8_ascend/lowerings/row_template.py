@@ -77,7 +77,8 @@ def _plan(choice: Choice, rows: Rows) -> RowConfig:
     by_columns, is_tensorwise = _by_columns(rows), bool(find(rows.outputs, "amax"))
     config = plan_rows(choice.work.target, width, is_tensorwise, blocks + len(by_columns))
     if by_columns:  # loads then run across the rows, and stores along them
-        config = replace(config, rows=32, k=max(32, config.rows * config.k // 32), whole_row=False)
+        step = min(config.rows * config.k, choice.work.target.vector.longest_step)
+        config = replace(config, rows=32, k=max(32, step // 32), whole_row=False)
     return replace(config, emulated=choice.path.config.emulated)
 
 

@@ -13,7 +13,6 @@ import torch
 import triton
 import triton.language as tl
 
-from torch_fp8_ascend.kernels.assembly import Function
 from torch_fp8_ascend.kernels.experts.builder import ExpertsBuilder
 from torch_fp8_ascend.kernels.experts.routing import combine_kernel
 from torch_fp8_ascend.kernels.experts.scheduler import experts_mm_kernel
@@ -103,8 +102,6 @@ def redo_combine_kernel(
 
 
 class FoldingExpertsBuilder(ExpertsBuilder):
-    flags: dict[str, Any] | None = None  # as kernels' arguments, once `redo` has begun
-
     def redo(
         self, first: GemmBuilder, second: GemmBuilder, gated: torch.Tensor, out: torch.Tensor
     ) -> list[Launch]:
@@ -113,14 +110,12 @@ class FoldingExpertsBuilder(ExpertsBuilder):
         flags = self.ids.new_empty(routing.max_programs, dtype=torch.int32)
         sizes = {"tokens": tokens, "K": hidden, "BLOCK_K": routing.k}
         find = Launch(find_nan_kernel, (len(flags), 1, 1), [flags], out=out, flags=flags, **sizes)
-        self.flags = {"flags": flags, "FLAGS": len(flags)}
-        gemms, combine = (self.gated(first, gated), self.down(second)), self.combine(out)
+        raised: dict[str, Any] = {"flags": flags, "FLAGS": len(flags)}
+        one, two = (
+            (redo_experts_mm_kernel, x.config.max_programs, raised) for x in (first, second)
+        )
+        gemms, combine = (self.gated(first, gated, one), self.down(second, two)), self.combine(out)
         for launch in gemms:
             launch.scratch = ()  # they write over the first try's
-        combine = Launch(redo_combine_kernel, combine.grid, **combine.arguments, **self.flags)
+        combine = Launch(redo_combine_kernel, combine.grid, **combine.arguments, **raised)
         return [find, *gemms, combine]
-
-    def _schedule(self, builder: GemmBuilder) -> tuple[Function, int, dict[str, Any]]:
-        if self.flags is None:
-            return super()._schedule(builder)
-        return redo_experts_mm_kernel, builder.config.max_programs, self.flags

@@ -13,7 +13,7 @@ from torch_fp8_ascend.backends.hopper.tiles import (
     TransposingTile,
 )
 from torch_fp8_ascend.kernels.assembly import Function, assemble
-from torch_fp8_ascend.kernels.config import GemmConfig
+from torch_fp8_ascend.kernels.config import GemmConfig, Multiply
 from torch_fp8_ascend.kernels.gemm import epilogues
 from torch_fp8_ascend.kernels.gemm.builder import Fusion, GemmBuilder
 from torch_fp8_ascend.kernels.gemm.dots import upcast_dot
@@ -37,7 +37,7 @@ class HopperBuilder(GemmBuilder):
 
     def parts(self, **own: Function) -> dict[str, Function]:
         parts, tile, span = super().parts(), self.tile, self.gemm.span
-        parts["ENTRY"] = ptx.pdl_entry(tile.is_brief)
+        parts["ENTRY"] = ptx.pdl_entry(self.config.launches_next)
         parts["MAIN_LOOP"] = {
             "portable": parts["MAIN_LOOP"],
             "deferred": mainloops.deferred_block_loop if span else mainloops.deferred_loop,
@@ -128,10 +128,12 @@ class HopperBuilder(GemmBuilder):
 
     def _descriptor_blocks(self) -> dict[str, tuple[int, int]]:
         tile, tail = self.tile, self.config.tail
-        k = PROMOTE_EVERY if tile.loop == "deferred" else tile.k
-        blocks = {"a": (self._rows_at_a_time(), k), "b": (tile.n, k)}
-        tails = {"tail_a": (tile.m, tail.k), "tail_b": (tail.n, tail.k)} if tail else {}
-        return blocks | tails if tile.tma_load else {}
+        blocks: dict[str, tuple[int, int]] = {}
+        for prefix, part in ("", tile), ("tail_", tail):
+            if part and tile.tma_load:
+                k = PROMOTE_EVERY if tile.loop == "deferred" else part.k
+                blocks |= {f"{prefix}a": (self._rows_at_a_time(), k), f"{prefix}b": (part.n, k)}
+        return blocks
 
     def _rows_at_a_time(self) -> int:
         return self.tile.m // 2 if "halves" in self.tile.loop else self.tile.m
@@ -142,7 +144,8 @@ class HopperUnpackingBuilder(UnpackingBuilder):
     any_raised = any_raised_at_once
 
     def wide_builder(self, gemm: Gemm, config: GemmConfig) -> GemmBuilder:
-        return HopperBuilder(gemm, replace(config, multiply="fp8"))  # nothing is left to upcast
+        multiply: Multiply = "fp8" if gemm.b.dtype == gemm.a.dtype else "upcast"
+        return HopperBuilder(gemm, replace(config, multiply=multiply))
 
     def pass_parts(self, side: str) -> dict[str, Function]:
         codes = {"SPAN_SCALES": mx.span_scales, "FOUR_CODES_A": _codes(getattr(self.gemm, side))}

@@ -14,7 +14,6 @@ from torch_fp8_ascend.scaling.inputs import Inputs
 from torch_fp8_ascend.scaling.sizes import ALIGNMENT
 
 _PRODUCTS_A_MICROSECOND, _BYTES_A_MICROSECOND = 6.5e8, 3e6
-_LOSS = {True: 0.3, False: 0.6}  # how much longer our template takes, with fast accumulation or not
 _KEYS = torch.DispatchKeySet(torch.DispatchKey.CUDA)
 # Older versions have no block scales, and take rowwise ones with few types.
 _IS_RECENT = [*map(int, (torch.version.cuda or "0").split("."))] >= [12, 9]
@@ -46,9 +45,16 @@ def supports(request: Request) -> bool:
 def is_default(request: Request) -> bool:
     """Whether it is faster, even with a pass of its own for the work that ours would fuse."""
     gemm = request.gemm
-    loss = _LOSS[gemm.fast_accum and not gemm.span] * gemm.k / _PRODUCTS_A_MICROSECOND
+    loss = _template_loss(gemm) * gemm.k / _PRODUCTS_A_MICROSECOND
     saving = request.saves_pass * 2 * gemm.out_dtype.itemsize / _BYTES_A_MICROSECOND
     return _is_faster(gemm) and loss >= saving
+
+
+def _template_loss(gemm: Gemm) -> float:
+    """How much longer our template takes, as a share of the time at the card's usual rate."""
+    if gemm.span or not gemm.fast_accum:
+        return 0.6
+    return 0.15 if gemm.m >= 2048 else 0.3
 
 
 def _is_faster(gemm: Gemm) -> bool:

@@ -7,7 +7,7 @@ takes 30 microseconds. Each program does one piece of work, and the chip deals t
 import triton
 import triton.language as tl
 
-from torch_fp8_ascend.backends.hopper.ptx import pdl_wait_and_launch_next
+from torch_fp8_ascend.backends.hopper.ptx import pdl_wait, pdl_wait_and_launch_next
 from torch_fp8_ascend.kernels.experts.routing import quantized_piece, row_scale
 from torch_fp8_ascend.kernels.gemm.driver import compute_tile
 from torch_fp8_ascend.kernels.gemm.tile_order import tile_origin
@@ -95,7 +95,7 @@ def experts_mm_kernel(
     LANES: tl.constexpr,
 ) -> None:
     """One tile, which it finds among those of all the experts."""
-    pdl_wait_and_launch_next()
+    pdl_wait()
     lane, across = tl.arange(0, LANES), tl.cdiv(N, BLOCK_N)
     stops = tl.load(offs + lane, lane < groups, 0)
     starts = tl.load(offs + lane - 1, (lane > 0) & (lane < groups), 0)

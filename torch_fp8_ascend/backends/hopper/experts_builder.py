@@ -8,7 +8,7 @@ from triton import next_power_of_2
 from torch_fp8_ascend.backends.hopper import experts
 from torch_fp8_ascend.backends.request import DECODE_ROWS
 from torch_fp8_ascend.kernels.assembly import assemble
-from torch_fp8_ascend.kernels.experts.builder import ExpertsBuilder
+from torch_fp8_ascend.kernels.experts.builder import ExpertsBuilder, Schedule
 from torch_fp8_ascend.kernels.gemm.builder import GemmBuilder
 from torch_fp8_ascend.kernels.launch import Launch
 from torch_fp8_ascend.scaling.formats import FP8_MAX
@@ -77,7 +77,7 @@ class HopperExpertsBuilder(ExpertsBuilder):
             launch_pdl=True,
         )
 
-    def _schedule(self, builder: Any) -> tuple[Any, int, dict[str, Any]]:
+    def _schedule(self, builder: Any) -> Schedule:
         """Each busy expert may end in a tile of one row."""
         mixture, tile = self.mixture, builder.tile
         busy = min(mixture.experts, mixture.pairs)

@@ -17,9 +17,8 @@ def pdl_wait_and_launch_next() -> None:
     )
 
 
-def pdl_entry(is_small: bool) -> triton.JITFunction:
-    """A kernel that starts early takes its cores in the order that a large one frees them."""
-    return pdl_wait_and_launch_next if is_small else pdl_wait
+def pdl_entry(launches_next: bool) -> triton.JITFunction:
+    return pdl_wait_and_launch_next if launches_next else pdl_wait
 
 
 @triton.jit

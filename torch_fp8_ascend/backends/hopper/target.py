@@ -8,9 +8,9 @@ import torch
 
 from torch_fp8_ascend.backends.hopper import cublas, launcher
 from torch_fp8_ascend.backends.hopper.tiles import HopperConfig, HopperTile, promotes, tiles
-from torch_fp8_ascend.backends.request import FusedWork, Request
+from torch_fp8_ascend.backends.request import DECODE_ROWS, FusedWork, Request
 from torch_fp8_ascend.backends.target import Divisor, Target, VectorUnit
-from torch_fp8_ascend.kernels.config import RoutingConfig, RowConfig
+from torch_fp8_ascend.kernels.config import RoutingConfig, RowConfig, UnpackedTile
 from torch_fp8_ascend.kernels.launch import Launch
 from torch_fp8_ascend.scaling.describe import Gemm
 
@@ -36,23 +36,27 @@ class Hopper(Target):
         )
         tile = replace(tile, tails=()) if gemm.groups else tile
         fields = vars(config) | {"tile": tile, "promote": promotes(request, config.multiply)}
-        if tile.split_to or tile.unpacks:
+        if tile.splitting or tile.unpacks:
             fields["split_k"] = self._split_k(tile, request, tile_count)
-        whole = HopperConfig(**fields, pdl=not gemm.groups)
+        # A kernel that starts early takes whichever slots are free, which beside several programs
+        # on a core leaves its own unevenly spread. Adding up a split takes too little to mind.
+        leaves_room = tile_count <= self.cores or fields["split_k"] > 1
+        launches_next = tile.m <= DECODE_ROWS and leaves_room
+        whole = HopperConfig(**fields, pdl=not gemm.groups, launches_next=launches_next)
         cut = (replace(whole, tail=x, tail_tiles=self._worth_cutting(tile, x)) for x in tile.tails)
         return min(cut, key=lambda x: self.cost(x, gemm, tile_count), default=whole)
 
     def cost(self, config: Any, gemm: Gemm, tile_count: int) -> float:
         tile, tail, rest = config.tile, config.tail, tile_count % config.max_programs
-        splits = config.split_k if tile.split_to else 1
+        splits = config.split_k if tile.splitting else 1
         time = tile.time(tile_count * splits, self.cores) / splits
-        if gemm.span and not gemm.groups:  # no split beats memory. The share breaks ties.
-            time = max(time, gemm.n / _BYTES) + 0.03 * time
-        if splits > 1:  # each writes its partial result
-            time += (splits - 1) * _LAUNCH / 4 / gemm.k
         if tail and tile_count > config.max_programs and rest <= config.tail_tiles:
             time = tile.time(tile_count - rest, self.cores)
             time += tail.time(rest * tile.area // tail.area, self.cores)
+        if not gemm.groups:  # no split beats memory. The share breaks ties.
+            time = max(time, gemm.n / _BYTES) + 0.03 * time
+        if splits > 1:  # each writes its partial result
+            time += (splits - 1) * _LAUNCH / 4 / gemm.k
         # Small tiles that are short, or half empty, drift apart along K. Past L2's size, each
         # then reads B from memory for itself.
         is_uneven = tile.m < 128 or -gemm.m % tile.m >= tile.m // 2
@@ -62,17 +66,17 @@ class Hopper(Target):
     def time(self, config: Any, gemm: Gemm, tile_count: int) -> float:
         """However many cores wait for them, the weights take as long to arrive."""
         weights = gemm.n * gemm.k * (min(gemm.m, gemm.groups.count) if gemm.groups else 1)
-        splits = 1 if config.tile.split_to else config.split_k  # or else `cost` counts them
+        splits = 1 if config.tile.splitting else config.split_k  # or else `cost` counts them
         return max(self.cost(config, gemm, tile_count * splits) * gemm.k / splits, weights / _BYTES)
 
     def _split_k(self, tile: HopperTile, request: Request, tile_count: int) -> int:
-        gemm = request.gemm
-        if gemm.m > tile.m or gemm.groups or request.is_layer:
+        gemm, rule = request.gemm, tile.splitting
+        if not rule or gemm.m > tile.m or gemm.groups or request.is_layer:
             return 1
-        # Each part must outlast the launch that adds them up. A loop that needs more programs on a
-        # core is a slower one.
-        parts = gemm.k // (2048 if tile.split_to == 1 else 512)
-        return max(1, min(self.cores * tile.split_to // tile_count, parts, _MOST_SPLITS))
+        free = self.cores * rule.programs // tile_count
+        return (
+            max(1, min(free, gemm.k // rule.shortest, _MOST_SPLITS)) if free >= rule.fewest else 1
+        )
 
     def _worth_cutting(self, tile: HopperTile, tail: HopperTile) -> int:
         parts, most = tile.area // tail.area, 0
@@ -126,7 +130,7 @@ class Hopper(Target):
     def template_entry(self, config: Any) -> Any:
         from torch_fp8_ascend.backends.hopper.ptx import pdl_entry
 
-        return pdl_entry(isinstance(config, RowConfig) or config.tile.is_brief)
+        return pdl_entry(isinstance(config, RowConfig) or config.launches_next)
 
     def allocator(self, buffer: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
         return launcher.allocator(buffer) if buffer.is_cuda else super().allocator(buffer)
@@ -138,14 +142,15 @@ class Hopper(Target):
 
 
 def _cost_of_passes(tile: HopperTile, gemm: Gemm) -> float:
-    """Unpacking moves three bytes for each element, and adds three launches."""
-    if tile.unpacks:
-        return 3 * (gemm.m + gemm.n) / _BYTES + 3 * _LAUNCH / gemm.k
+    """Unpacking moves three bytes for each element. Each pass is a launch, and so is the redo."""
+    if isinstance(tile, UnpackedTile):
+        rows = gemm.m + gemm.n * ("b" in tile.sides)
+        return 3 * rows / _BYTES + (len(tile.sides) + 1) * _LAUNCH / gemm.k
     return _LAUNCH / gemm.k if tile.eager_only else 0.0
 
 
 def hopper(multiprocessors: int) -> Hopper:
-    vector = VectorUnit(programs=2**20, block=4096, longest_row=16384, scan_block=16384)
+    vector = VectorUnit(programs=2**20, block=4096, longest_row=32768, scan_block=16384)
     # A plain chain is 7 operations. A kernel of its own adds about a microsecond, as its launch
     # overlaps the GEMM's. At K = 4,096, even one row loses more than that inside the GEMM.
     limit = 10_000

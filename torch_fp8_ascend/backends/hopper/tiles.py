@@ -6,7 +6,7 @@ from typing import Literal
 
 import torch
 
-from torch_fp8_ascend.backends.request import DECODE_ROWS, Request
+from torch_fp8_ascend.backends.request import Request
 from torch_fp8_ascend.kernels.config import GemmConfig, Multiply, Tile, UnpackedTile
 from torch_fp8_ascend.scaling.formats import FP4
 from torch_fp8_ascend.scaling.recipes import Recipe
@@ -20,6 +20,15 @@ Loop = Literal["portable", "deferred", "halves", "prefetching halves", "diagonal
 
 
 @dataclass(frozen=True)
+class Splitting:
+    """When split-K pays for a tile."""
+
+    programs: int  # on each core, that it aims at
+    shortest: int  # part of K, which must outlast the launch that adds the parts up
+    fewest: int = 2  # programs that must be free for each tile
+
+
+@dataclass(frozen=True)
 class HopperTile(Tile):
     num_warps: int = 4
     loop: Loop = "portable"
@@ -29,17 +38,19 @@ class HopperTile(Tile):
     flatten: bool = False  # load the next tile's operands while this one is stored
     tails: tuple["HopperTile", ...] = ()  # what a last, short wave may be cut into
     ahead: int = 0  # the bytes of each weight row that it asks L2 for, before the last kernel ends
-    split_to: int = 0  # the programs a core that split-K aims at; with 0, the planner decides
-
-    @property
-    def is_brief(self) -> bool:
-        """Whether its kernel is so short that the next one should start beside it."""
-        return self.m <= DECODE_ROWS
+    splitting: Splitting | None = None  # with none, the planner decides
 
 
 @dataclass(frozen=True, kw_only=True)
 class HopperUnpackedTile(UnpackedTile, HopperTile):
     pass
+
+
+class UnpackedInputTile(HopperUnpackedTile):
+    """A is small, and unpacking it in the loop would take a trip through shared memory a step."""
+
+    sides = "a"
+    suffix = ", input unpacked"
 
 
 class TransposingTile(HopperTile):
@@ -56,15 +67,18 @@ class HopperConfig(GemmConfig):
     tail: HopperTile | None = None
     tail_tiles: int = 0  # the most tiles in a last wave that is cut into those
     pdl: bool = True
+    launches_next: bool = False  # the next kernel starts beside this one, and waits there
 
 
 _tile = HopperTile
 _large = functools.partial(_tile, num_warps=8, group_m=16, flatten=True, tma_store=True)
 _short = functools.partial(_tile, swap=True, tma_load=False)
+# One program of a plain loop takes all the bytes that its core can. A loop that scales needs two.
+_PLAIN_SPLIT, _BLOCK_SPLIT = Splitting(1, 2048, fewest=3), Splitting(2, 2048, fewest=3)
 
 _FAST = (
-    _short(16, 64, 256, (1.0, 1.6), 5),
-    _short(16, 128, 256, (1.5, 2.55), 3),
+    _short(16, 64, 256, (1.0, 1.6), 5, ahead=512, splitting=_PLAIN_SPLIT),
+    _short(16, 128, 256, (1.65, 2.55), 3),
     _tile(32, 64, 256, (1.24, 1.85), 4, swap=True),
     _tile(64, 32, 512, (1.05,), 4),
     _tile(64, 64, 256, (1.25,), 6),
@@ -81,50 +95,65 @@ _FAST = (
 # Promotion needs a second accumulator and stalls the matrix unit while it adds. Smaller tiles
 # keep both in registers, and two programs on a core fill each other's stalls.
 _deferred = functools.partial(_tile, group_m=16, loop="deferred")
+_short_deferred = functools.partial(_deferred, swap=True, tma_load=False)
 _PROMOTING = (
-    _deferred(16, 64, 256, (1.05, 1.7), 5, swap=True, tma_load=False),
-    _deferred(16, 128, 256, (1.6, 2.7), 3, swap=True, tma_load=False),
-    _deferred(32, 64, 256, (1.4, 2.05), 4, swap=True, tma_load=False),
-    _deferred(64, 64, 256, (1.65,), 6, tma_load=False),
+    _short_deferred(16, 64, 256, (1.05, 1.7), 5, ahead=512, splitting=_PLAIN_SPLIT),
+    _short_deferred(16, 128, 256, (1.75, 2.7), 3),
+    _short_deferred(32, 64, 256, (1.5, 2.05), 4),
+    _deferred(64, 64, 256, (1.65,), 6, tma_load=False, splitting=Splitting(1, 2048)),
     _deferred(64, 64, 128, (1.7, 2.6), 6),
     _deferred(64, 128, 256, (2.2,), 4),
     _deferred(64, 128, 128, (2.5, 3.9), 4),
     _deferred(64, 128, 128, (3.2, 4.4, 5.8), 3),
-    _deferred(128, 128, 256, (3.75,), 3, num_warps=8),
+    _deferred(128, 128, 256, (3.75,), 3, num_warps=8, tails=(_tile(128, 64, 256, (2.6,), 4),)),
     _tile(128, 128, 128, (6.0, 7.0), 3, loop="halves", tma_store=True),
 )
 
 # For blocks of 128. Scaling a block's product is also its promotion.
-_split = functools.partial(_deferred, split_to=1)
+_split = functools.partial(_short_deferred, splitting=_BLOCK_SPLIT)
 _BLOCKS = (
-    _split(16, 64, 256, (1.1, 1.8), 4, swap=True, tma_load=False, ahead=512),
-    _split(16, 128, 128, (2.3, 3.3), 5, swap=True, tma_load=False, ahead=512),
-    _split(32, 64, 256, (1.5, 2.7), 4, swap=True, tma_load=False),
-    _split(64, 64, 128, (1.8, 3.0), 6),
+    _split(16, 64, 256, (1.4, 1.8), 4, ahead=512),
+    _split(16, 128, 128, (2.3, 3.3), 5, ahead=512),
+    _split(32, 64, 256, (1.9, 2.7), 4),
+    _deferred(64, 64, 128, (2.0, 3.0), 6, splitting=replace(_BLOCK_SPLIT, shortest=1024)),
     _deferred(64, 128, 128, (2.8, 4.5), 4),
     _tile(16, 64, 128, (2.4, 3.0), 5, swap=True),  # a tuning file may name it
 )
-_HALVES = _tile(128, 128, 128, (5.9, 7.2), 3, loop="halves")
+# Where a core gets one tile, that may have all of its shared memory.
+_LONE_BLOCKS = (
+    _deferred(64, 64, 256, (1.9,), 6, tma_load=False, splitting=Splitting(1, 1024)),
+    _deferred(64, 128, 256, (2.5,), 4),
+)
+# Experts have tiles enough for a third program on each core, which is worth a stage.
+_THREE_A_CORE = {_BLOCKS[1]: replace(_BLOCKS[1], cost=(2.3, 3.3, 4.6), num_stages=4)}
+_HALVES = _tile(128, 128, 128, (5.9, 7.2), 3, group_m=16, loop="halves")
 # A column of scales that lie along K is a gather, which is slow to take through shared memory.
 _GATHERING_HALVES = replace(_HALVES, cost=(6.3, 7.9), loop="prefetching halves", tma_store=True)
 _TRANSPOSING_HALVES = TransposingTile(**vars(_HALVES))
 
 # For MX. Only the first keeps up with memory.
-_mx = functools.partial(_tile, group_m=16, tma_load=False, split_to=2, codes_in_fours=True)
+_mx = functools.partial(
+    _tile, group_m=16, tma_load=False, splitting=Splitting(2, 512), codes_in_fours=True
+)
 _MX_DIAGONAL = (
-    _mx(4, 64, 256, (1.3, 2.4), 4, loop="diagonal", split_to=1),
+    _mx(4, 64, 256, (1.6, 2.4), 4, loop="diagonal", splitting=_BLOCK_SPLIT),
     _mx(16, 64, 128, (4.2, 7.5), 4, loop="diagonal"),
-    _mx(16, 128, 128, (8.0, 14.4), 4, loop="diagonal"),
+    _mx(16, 128, 128, (7.0, 11.5), 4, loop="diagonal"),
     _mx(32, 64, 128, (6.5, 11.3), 4, loop="diagonal"),
 )
 _MX_FOLDING = (
-    _mx(16, 64, 256, (5.0, 8.0, 11.5), 3, loop="folding", split_to=3),
+    _mx(16, 64, 256, (5.0, 8.0, 11.5), 3, loop="folding", splitting=Splitting(3, 512)),
     _mx(32, 128, 128, (12.5, 19.0), 3, loop="folding"),
     _mx(64, 128, 128, (13.5, 20.7), 3, loop="folding"),
+    _mx(64, 128, 128, (13.0,), 4, num_warps=8, loop="folding", splitting=Splitting(1, 512)),
 )
+_MX_REDO = _tile(64, 128, 32, (1.0,))
 _MX_UNPACKED = tuple(
-    HopperUnpackedTile(**vars(x), exact=_tile(64, 128, 32, (1.0,)), pass_rows=32)
+    HopperUnpackedTile(**vars(x), exact=_MX_REDO, pass_rows=32)
     for x in (_large(128, 128, 64, (7.5,), 5), _large(128, 256, 64, (11.3,), 3))
+)
+_MX_UNPACKED_INPUT = UnpackedInputTile(
+    **vars(_mx(64, 128, 128, (10.0, 15.0), 3, loop="folding")), exact=_MX_REDO, pass_rows=8
 )
 _MX_PORTABLE = (_tile(16, 64, 32, (14.0, 21.0), 4, swap=True), _tile(64, 128, 32, (22.0, 36.0), 4))
 
@@ -169,6 +198,8 @@ def tiles(request: Request, multiply: Multiply) -> tuple[HopperTile, ...]:
     # A template's second weight has no descriptor. An expert's is part of its first.
     found = tuple(x for x in found if request.of_experts or not x.tma_load)
     found = tuple(x for x in found if x.area <= _LAYER[-1].area and request.covers_spans(x.n))
+    if request.of_experts:
+        found = tuple(_THREE_A_CORE.get(x, x) for x in found)
     return found or _in_steps(_LAYER, request)
 
 
@@ -185,7 +216,8 @@ def _tiles(request: Request, multiply: Multiply) -> tuple[HopperTile, ...]:
         return _in_steps(_IRREGULAR, request)
     both_have_blocks = multiply == "fp8" and gemm.a.recipe.span  # an expert's static input has none
     if gemm.span == 128 and both_have_blocks:
-        return *_BLOCKS, *_halves(request)
+        may_be_lone = gemm.m > 32 and not (request.is_layer or gemm.groups)
+        return *_BLOCKS, *_LONE_BLOCKS * may_be_lone, *_halves(request)
     is_bf16_by_fp8 = multiply == "upcast" and gemm.a.dtype == torch.bfloat16
     if gemm.span == 32 and (both_have_blocks or is_bf16_by_fp8):
         return _mx_tiles(request, diagonal=not is_bf16_by_fp8)
@@ -193,7 +225,18 @@ def _tiles(request: Request, multiply: Multiply) -> tuple[HopperTile, ...]:
         return _in_steps(_OTHER_BLOCKS, request)
     if multiply != "fp8":
         return _EMULATING if multiply == "emulated" else _UPCASTING
-    return _PROMOTING if promotes(request, multiply) else _FAST
+    if not promotes(request, multiply):
+        return _FAST
+    return tuple(_in_groups(x, gemm.k) for x in _PROMOTING) if gemm.groups else _PROMOTING
+
+
+def _in_groups(tile: HopperTile, k: int) -> HopperTile:
+    """A program that finds its group holds more registers, and so shares a core less well."""
+    if tile.cost[2:]:  # a third has to wait for the first two
+        return replace(tile, cost=(*tile.cost[:2], sum(tile.cost[:2])))
+    if tile.num_warps == 8 and k >= 4096:  # it has its core to itself, and seldom stores
+        return replace(tile, cost=(3.45,))
+    return tile
 
 
 def _in_steps(table: tuple[HopperTile, ...], request: Request) -> tuple[HopperTile, ...]:
@@ -215,4 +258,5 @@ def _mx_tiles(request: Request, diagonal: bool) -> tuple[HopperTile, ...]:
     if not in_fours or (gemm.groups and "swizzled" in (gemm.a.grid.layout, gemm.b.grid.layout)):
         return *unpacked, *_MX_PORTABLE
     fast = (*_MX_DIAGONAL, *_MX_FOLDING[1:]) if diagonal else _MX_FOLDING
+    unpacked += [_MX_UNPACKED_INPUT] * (diagonal and request.may_unpack_input)
     return *fast, *unpacked, *_MX_PORTABLE

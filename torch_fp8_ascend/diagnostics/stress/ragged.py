@@ -166,7 +166,7 @@ def _on_each_path(variant: Gemms, run: Run) -> list[GemmConfig]:
 def _conversion(op: str, recipe: str, run: Run) -> int:
     """Rows that a kernel holds whole, and rows too long for that."""
     calls = 0
-    for rows, k in ((131, 203), (3, 16411)):
+    for rows, k in ((131, 203), (3, 16411), (2, 32795)):
         case = draw(conversions.Conversions(op, recipe, rows, k), run)
         with on_our_kernels():
             calls += _both_ways(case, run, lambda there: there)

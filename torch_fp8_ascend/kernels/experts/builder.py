@@ -19,6 +19,9 @@ from torch_fp8_ascend.scaling.layers import Mixture
 from torch_fp8_ascend.scaling.recipes import Recipe
 from torch_fp8_ascend.scaling.sizes import cdiv, outer_stride
 
+# A GEMM's scheduler, its number of programs, and the arguments that only it takes.
+Schedule = tuple[Function, int, dict[str, Any]]
+
 
 @dataclass
 class ExpertsBuilder:
@@ -51,19 +54,21 @@ class ExpertsBuilder:
         arguments, written = self._dispatch_arguments(x, weights)
         return [*launches, Launch(kernel, grid, written, **arguments, **shared, BLOCK_K=config.k)]
 
-    def gated(self, builder: GemmBuilder, out: torch.Tensor) -> Launch:
+    def gated(
+        self, builder: GemmBuilder, out: torch.Tensor, schedule: Schedule | None = None
+    ) -> Launch:
         """`out` is the second GEMM's A, or else is wide, and still to be converted."""
         parts, given, written = self._activation(out)
         if self.mixture.recipe is Recipe.BLOCK_128X128 and self.mixture.intermediate % 128:
             parts["BLOCK_SCALE_B"] = scales.load_128x128_unaligned  # up starts inside a block
-        launch = self._gemm(builder, self.first, out, parts, GATED=True, **given)
+        launch = self._gemm(builder, self.first, out, parts, schedule, GATED=True, **given)
         launch.scratch += [x for x in written if x is not out]
         return launch
 
-    def down(self, builder: GemmBuilder) -> Launch:
-        given = {"GATED": False, "scale_result": self.sorted_weights}
+    def down(self, builder: GemmBuilder, schedule: Schedule | None = None) -> Launch:
+        given: dict[str, Any] = {"GATED": False, "scale_result": self.sorted_weights}
         parts = {"EPILOGUE": epilogues.store_weighted}
-        return self._gemm(builder, self.second, self.results, parts, **given)
+        return self._gemm(builder, self.second, self.results, parts, schedule, **given)
 
     def combine(self, out: torch.Tensor) -> Launch:
         mixture, config = self.mixture, self.config.routing
@@ -126,15 +131,20 @@ class ExpertsBuilder:
         return rows.scale if rows.blocks is None else rows.blocks
 
     def _gemm(
-        self, builder: GemmBuilder, inputs: Inputs, out: torch.Tensor, parts: Any, **given: Any
+        self,
+        builder: GemmBuilder,
+        inputs: Inputs,
+        out: torch.Tensor,
+        parts: Any,
+        schedule: Schedule | None = None,
+        **given: Any,
     ) -> Launch:
-        scheduler, programs, more = self._schedule(builder)
+        scheduler, programs, more = schedule or self._schedule(builder)
         kernel = assemble(scheduler, **builder.parts(**parts))
         known = builder.arguments(inputs, out, None) | builder.constants()
         known |= {"offs": self.offs, **given}
         arguments = {name: known[name] for name in kernel.arg_names if name not in more}
         return Launch(kernel, (programs, 1, 1), [out], **arguments, **more)
 
-    def _schedule(self, builder: GemmBuilder) -> tuple[Function, int, dict[str, Any]]:
-        """A GEMM's scheduler, its number of programs, and the arguments that only it takes."""
+    def _schedule(self, builder: GemmBuilder) -> Schedule:
         return experts_mm_kernel, builder.config.max_programs, {}

@@ -47,17 +47,18 @@ class UnpackingBuilder(GemmBuilder):
         given = self.arguments(inputs, self._stored(out), None)
         dtype = torch.bfloat16 if gemm.span else torch.float16  # scales need fp32's range
         dtype = gemm.a.dtype if gemm.a.dtype.itemsize == 2 else dtype
-        passes = {x: self._unpack(x, given, dtype) for x in "ab" if given[x].itemsize == 1}
+        sides = [x for x in self.tile.sides if given[x].itemsize == 1]
+        passes = {x: self._unpack(x, given, dtype) for x in sides}
         wide: Any = {x: Tensors(y.scratch[0], given[f"scale_{x}"], None) for x, y in passes.items()}
         product = self.wide_builder(
-            replace(gemm, a=_unpacked(gemm.a, dtype), b=_unpacked(gemm.b, dtype)),
+            replace(gemm, **{x: _unpacked(getattr(gemm, x), dtype) for x in self.tile.sides}),
             replace(config, a_k_major=config.a_k_major or "a" in passes, b_k_major=True),
         )
         launches = [*passes.values(), *product.launches(replace(inputs, **wide), out)]
         if not gemm.span:
             return launches
-        exact = GemmBuilder(gemm, replace(config, tile=self.tile.exact))
-        flags = {f"flags_{x}": passes.get(x, passes["b"]).scratch[1] for x in "ab"}
+        exact = GemmBuilder(gemm, replace(config, tile=self.tile.exact, split_k=1))
+        flags = {f"flags_{x}": passes.get(x, passes[sides[0]]).scratch[1] for x in "ab"}
         kernel = assemble(redo_kernel, ANY_RAISED=self.any_raised, **exact.parts())
         constants = exact.constants() | {"FLAGS": len(flags["flags_b"])}
         grid = config.max_programs, 1, 1
@@ -84,5 +85,5 @@ class UnpackingBuilder(GemmBuilder):
         )
 
 
-def _unpacked(operand: Operand, dtype: torch.dtype) -> Operand:
+def _unpacked(operand: Operand, dtype: torch.dtype) -> Any:
     return Operand(dtype, 1, Grid(Recipe.TENSORWISE) if operand.recipe.span else operand.grid)
