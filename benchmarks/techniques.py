@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 
 import torch_fp8_ascend as fp8
-from benchmarks import blocks, mlp, mx, scaled_mm, timing, workers
+from benchmarks import blocks, mx, scaled_mm, timing, workers
 from benchmarks.race import Function, Race
 from benchmarks.results import WITHOUT, Result
 from benchmarks.shapes import LAYERS
@@ -65,6 +65,7 @@ TECHNIQUES: dict[str, tuple[str, int, Callable[[], Any]]] = {
     "ahead": ("128-block", 16, _with(ahead=0)),
     "diagonal": ("MXFP8", 16, _unless(lambda x: x.loop == "diagonal")),
     "folding": ("MXFP8", 50, _unless(lambda x: x.loop == "folding")),
+    "input unpacked": ("MXFP8", 128, _unless(lambda x: isinstance(x, tiles.UnpackedInputTile))),
     "segmented": (
         "along K",
         2048,
@@ -114,7 +115,7 @@ def _planned_afresh(switch: Any) -> Iterator[None]:
         launch_cache.entries.clear()
         selector._select.cache_clear()
 
-    with switch, torch._inductor.config.patch(force_disable_caches=True):
+    with switch:
         forget()
         yield
     forget()
@@ -122,16 +123,11 @@ def _planned_afresh(switch: Any) -> Iterator[None]:
 
 def run(name: str) -> Iterator[Result]:
     kind, m, switch_off = TECHNIQUES[name]
-    layers = LAYERS if kind == "MLP" else ["o"] if kind == "along K" else LAYERS[_MODEL]
-    for layer in layers:
-        if kind == "MLP":
-            race, function = _beside_itself(*mlp.prepared(layer, "128-block", m, False))
-        else:
-            race, function = _prepared(kind, m, *LAYERS[_MODEL][layer])
-        enter = race.enter_compiled if kind == "MLP" else race.enter
+    for layer in ["o"] if kind == "along K" else LAYERS[_MODEL]:
+        race, function = _prepared(kind, m, *LAYERS[_MODEL][layer])
         for side, switch in (WITHOUT, switch_off()), ("default", contextlib.nullcontext()):
             with _planned_afresh(switch):
-                enter("alone", function)
+                race.enter("alone", function)
             race.graphs[side] = race.graphs.pop("alone")
         race.peaks.clear()
         yield race.result(f"`{name}`: {kind}, M = {m}", WITHOUT, layer, m)

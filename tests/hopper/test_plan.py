@@ -57,7 +57,7 @@ def test_mx_goes_from_diagonal_to_folding_to_unpacked():
     tiles = [plan(HOPPER, m, recipes=MX, scales_in_fours=True).tile for m in ms]
     assert_expected_inline(
         " ".join(f"{x} {x.suffix[2:] or x.loop}," for x in tiles),
-        """4x64x256 diagonal, 16x64x128 diagonal, 64x128x128 folding, 64x128x128 input unpacked, 128x256x64 unpacked,""",
+        """4x64x256 diagonal, 16x64x128 diagonal, 64x128x128 folding, 128x128x128 input unpacked, 128x256x64 unpacked,""",
     )
 
 

@@ -152,8 +152,12 @@ _MX_UNPACKED = tuple(
     HopperUnpackedTile(**vars(x), exact=_MX_REDO, pass_rows=32)
     for x in (_large(128, 128, 64, (7.5,), 5), _large(128, 256, 64, (11.3,), 3))
 )
-_MX_UNPACKED_INPUT = UnpackedInputTile(
-    **vars(_mx(64, 128, 128, (10.0, 15.0), 3, loop="folding")), exact=_MX_REDO, pass_rows=8
+_MX_UNPACKED_INPUT = tuple(
+    UnpackedInputTile(**vars(x), exact=_MX_REDO, pass_rows=8)
+    for x in (
+        _mx(64, 128, 128, (10.0, 15.0), 3, loop="folding"),
+        _mx(128, 128, 128, (12.5,), 3, num_warps=8, loop="folding", splitting=Splitting(1, 512)),
+    )
 )
 _MX_PORTABLE = (_tile(16, 64, 32, (14.0, 21.0), 4, swap=True), _tile(64, 128, 32, (22.0, 36.0), 4))
 
@@ -258,5 +262,5 @@ def _mx_tiles(request: Request, diagonal: bool) -> tuple[HopperTile, ...]:
     if not in_fours or (gemm.groups and "swizzled" in (gemm.a.grid.layout, gemm.b.grid.layout)):
         return *unpacked, *_MX_PORTABLE
     fast = (*_MX_DIAGONAL, *_MX_FOLDING[1:]) if diagonal else _MX_FOLDING
-    unpacked += [_MX_UNPACKED_INPUT] * (diagonal and request.may_unpack_input)
+    unpacked += _MX_UNPACKED_INPUT * (diagonal and request.may_unpack_input)
     return *fast, *unpacked, *_MX_PORTABLE
