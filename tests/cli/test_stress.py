@@ -39,8 +39,8 @@ def after_each_gemm(monkeypatch, fault):
 
 @pytest.mark.host
 def test_each_check_passes(stress):
-    parts = "random:0", "random:57", "random:107", "huge:1", "threads:4", "repeats:5", "ragged:23"
-    code, output = stress(*parts, "experts")
+    parts = "random:0", "random:57", "random:107", "threads:4", "repeats:5", "ragged:23"
+    code, output = stress(*parts, "experts", "huge")
     assert code == 0 and len(re.findall(r"^\w+ +ok ", output, re.MULTILINE)) == 6, output
 
 

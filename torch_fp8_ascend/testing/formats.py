@@ -35,7 +35,8 @@ class Expected(NamedTuple):
     def ends(self) -> tuple[np.ndarray, np.ndarray]:
         """Rounding is monotonic, so each element lies between the roundings of its bound's ends."""
         error = np.where(np.isfinite(self.value), self.error, 0.0)
-        return rounded(self.value - error, self.dtype), rounded(self.value + error, self.dtype)
+        high = -(-self.value - error)  # a sum would turn an exact -0 into 0, which is another code
+        return rounded(self.value - error, self.dtype), rounded(high, self.dtype)
 
 
 @functools.cache
