@@ -1,4 +1,4 @@
-"""Hopper's tiles. Costs are microseconds per 1,024 of K, measured on an H100."""
+"""Hopper's tiles. Costs are microseconds per 1,024 of K, measured on an H100 or an H200."""
 
 import functools
 from dataclasses import dataclass, replace
