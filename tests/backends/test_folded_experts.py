@@ -17,7 +17,7 @@ from torch_fp8_ascend.runtime import experts, launch_cache, verdicts
 from torch_fp8_ascend.testing.buffers import Style
 from torch_fp8_ascend.testing.conversions import RECIPES
 from torch_fp8_ascend.testing.formats import WrongResult
-from torch_fp8_ascend.testing.mixtures import Mixtures
+from torch_fp8_ascend.testing.mixtures import OVERFLOWING_GAIN, Mixtures
 
 pytestmark = pytest.mark.no_cuda
 PREFILL = Mixtures(35, 2, 3, 200, 168, activations="weight_only", folded=True)
@@ -63,7 +63,7 @@ def test_scales_that_round_a_weight(recipe):
 
 
 @pytest.mark.parametrize("recipe", ["128x128", "1x32"])
-@pytest.mark.parametrize(("gain", "redone"), [(-120, False), (60, False), (96, True)])
+@pytest.mark.parametrize(("gain", "redone"), [(-120, False), (60, False), (OVERFLOWING_GAIN, True)])
 def test_only_an_overflow_is_redone(recipe, gain, redone):
     assert is_redone(drawn(recipe=recipe, gain=gain)) == redone
 
@@ -81,7 +81,7 @@ def test_no_activation_hides_a_gate_that_overflowed(act_fn):
 
 
 def test_a_replay_is_redone_by_its_own_data():
-    plain, overflowing = drawn(), drawn(gain=96)
+    plain, overflowing = drawn(), drawn(gain=OVERFLOWING_GAIN)
     (before,) = plain()
     with mock.patch.object(experts, "read_mixture", side_effect=AssertionError):
         overflowing.check(overflowing())

@@ -17,7 +17,7 @@ from torch_fp8_ascend.diagnostics.stress import ragged
 from torch_fp8_ascend.diagnostics.stress.common import Counts
 from torch_fp8_ascend.testing import oracle
 from torch_fp8_ascend.testing.formats import assert_matches
-from torch_fp8_ascend.testing.mixtures import Mixtures
+from torch_fp8_ascend.testing.mixtures import OVERFLOWING_GAIN, Mixtures
 
 each_chip = pytest.mark.parametrize("chip", CHIPS)
 
@@ -103,7 +103,7 @@ def test_the_experts(posing, recipe, activations):
 @pytest.mark.cuda
 @pytest.mark.parametrize("chip", ["910B"])
 @pytest.mark.parametrize("recipe", ["128x128", "1x32"])
-@pytest.mark.parametrize("gain", [0, 96], ids=["kept", "redone"])
+@pytest.mark.parametrize("gain", [0, OVERFLOWING_GAIN], ids=["kept", "redone"])
 def test_folded_experts(posing, monkeypatch, recipe, gain):
     set_target(monkeypatch, tiles=forms.preferring_prefill_tile(0))
     mixture = Mixtures(300, 2, 3, 200, 168, recipe, "silu", "weight_only", folded=True, gain=gain)

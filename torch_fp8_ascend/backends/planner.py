@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from torch_fp8_ascend.backends.request import DECODE_ROWS, Request
+from torch_fp8_ascend.backends.splitting import Splitting
 from torch_fp8_ascend.backends.target import Target
 from torch_fp8_ascend.kernels.config import GemmConfig, Multiply, RoutingConfig, RowConfig, Tile
 from torch_fp8_ascend.scaling.describe import Gemm
@@ -13,7 +14,7 @@ from torch_fp8_ascend.scaling.sizes import cdiv
 # Split-K costs a second launch, which a shorter K does not pay back.
 _SHORTEST_SPLIT_K = 8192
 _SHORTEST_PART, _SHORTEST_EMULATED_PART = 2048, 1024
-_FEWEST_SPLITS, _MAX_SPLITS = 4, 8  # half of the cores already draw all that memory gives
+_FEWEST_SPLITS = 4  # half of the cores already draw all that memory gives
 _MAX_PARTIAL_MAXIMA = 1024  # every program of a tensorwise cast reads them all
 _ROUTING_BLOCK = 2048  # encoding FP8 in software takes a dozen blocks of UB
 _MOST_UNCOUNTED = 2**18  # ids times lanes: this many comparisons take about as long as a launch
@@ -81,17 +82,16 @@ def _split_k(tile: Tile, multiply: Multiply, gemm: Gemm, cores: int) -> int:
     """For a decode GEMM that has too few tiles to fill the chip."""
     if gemm.groups or gemm.m > DECODE_ROWS:
         return 1
-    tiles = tile.count(gemm.m, gemm.n)
     # Emulating FP8, or scaling each step, is slower than memory, so there every free slot helps.
-    free = cores * len(tile.cost) // tiles
     if gemm.span and gemm.k >= _SHORTEST_SPLIT_K:
-        return max(1, min(free, gemm.k // _SHORTEST_PART, _MAX_SPLITS))
-    if multiply == "emulated":
-        return max(1, min(free, gemm.k // _SHORTEST_EMULATED_PART, _MAX_SPLITS))
-    idle = cores // tiles
-    if gemm.k < _SHORTEST_SPLIT_K or idle < _FEWEST_SPLITS:
+        rule = Splitting(len(tile.cost), _SHORTEST_PART)
+    elif multiply == "emulated":
+        rule = Splitting(len(tile.cost), _SHORTEST_EMULATED_PART)
+    elif gemm.k >= _SHORTEST_SPLIT_K:
+        rule = Splitting(1, _SHORTEST_PART, _FEWEST_SPLITS)
+    else:
         return 1
-    return min(idle, gemm.k // _SHORTEST_PART, _MAX_SPLITS)
+    return rule.parts(gemm.k, tile.count(gemm.m, gemm.n), cores)
 
 
 def plan_rows(target: Target, k: int | None, tensorwise: bool, blocks: int = 3) -> RowConfig:

@@ -17,7 +17,6 @@ from torch_fp8_ascend.scaling.describe import Gemm
 _L2_BYTES, _DRIFT = 50e6, 1.25
 # In the tiles' unit: a microsecond is 1,024 of it, and memory moves this many bytes in one of it.
 _LAUNCH, _BYTES = 2 * 1024, 3e6 / 1024
-_MOST_SPLITS = 8
 # By the accumulators that each thread holds. Heavier epilogues spill up to 4.5 KB of a thread's
 # registers, and SiLU's backward pass then takes six times as long as it does unfused.
 _EPILOGUE_WEIGHTS = {64: 32, 128: 12}
@@ -73,10 +72,7 @@ class Hopper(Target):
         gemm, rule = request.gemm, tile.splitting
         if not rule or gemm.m > tile.m or gemm.groups or request.is_layer:
             return 1
-        free = self.cores * rule.programs // tile_count
-        return (
-            max(1, min(free, gemm.k // rule.shortest, _MOST_SPLITS)) if free >= rule.fewest else 1
-        )
+        return rule.parts(gemm.k, tile_count, self.cores)
 
     def _worth_cutting(self, tile: HopperTile, tail: HopperTile) -> int:
         parts, most = tile.area // tail.area, 0

@@ -7,6 +7,7 @@ from typing import Literal
 import torch
 
 from torch_fp8_ascend.backends.request import Request
+from torch_fp8_ascend.backends.splitting import Splitting
 from torch_fp8_ascend.kernels.config import GemmConfig, Multiply, Tile, UnpackedTile
 from torch_fp8_ascend.scaling.formats import FP4
 from torch_fp8_ascend.scaling.recipes import Recipe
@@ -17,15 +18,6 @@ PROMOTE_EVERY = 128
 LONGEST_FAST_K = 32768
 
 Loop = Literal["portable", "deferred", "halves", "prefetching halves", "diagonal", "folding"]
-
-
-@dataclass(frozen=True)
-class Splitting:
-    """When split-K pays for a tile."""
-
-    programs: int  # on each core, that it aims at
-    shortest: int  # part of K, which must outlast the launch that adds the parts up
-    fewest: int = 2  # programs that must be free for each tile
 
 
 @dataclass(frozen=True)
